@@ -617,13 +617,26 @@ def _make_divergence_error(value: float) -> FloatingPointError:
 # Some environments allow only certain actions in each state, which they announce with an action
 # mask. Q is -inf for the other actions, so that no maximum ever picks them.
 
+import copy
+import errno
+import io
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import BinaryIO
 
 __all__ += ["Agent", "Table", "Network", "Single", "Batch", "Sarsa", "Double", "explain", "Step"]
 
 Transition = tuple[int, int, float, int, bool]  # state, action, reward, next_state, terminated
 Schedule = float | Callable[[int], float]  # a number, or a function of the episode
 Watch = Callable[[Any, Transition], object]  # called with the agent and each transition
+FilePath = str | os.PathLike[str]
+_Checkpoint = dict[str, Any]  # the contents of a checkpoint file: arrays, numbers and text, by key
 _ResetFunction = Callable[[], int]  # returns the first state
 # Takes a state and an action, and returns next_state, reward, terminated and truncated.
 _StepFunction = Callable[[int, int], tuple[int, float, bool, bool]]
@@ -729,13 +742,14 @@ class Agent:
         self._has_masks = False  # whether any action is unavailable
         self.episode = 0
         self._schedules: dict[str, tuple[Any, Any, Any]] = {}  # see `_Schedule`
+        self._initial_rates: dict[str, float] = {}  # see `_export_assigned_rates`
         self._visited_states: set[int] = set()  # see `_record_visit`
         self._has_received_mask = False
         self._value_bound = _ValueBound(self._divergence_margin)
         cls = type(self)
         self.reseed(_resolve_setting(cls, "seed", seed, 0))
         self.gamma = _resolve_setting(cls, "gamma", gamma, 0.99)
-        self.epsilon = _resolve_setting(cls, "epsilon", epsilon, self._default_epsilon)
+        self._initialise_rate("epsilon", epsilon, self._default_epsilon)
         weights = _resolve_setting(cls, "weights", weights, None)
         self._set_weights(self._make_initial_weights() if weights is None else weights)
 
@@ -840,6 +854,18 @@ class Agent:
             self._has_masks = not self.available.all()
         self._apply_masks(slice(None))  # a table puts the -inf back, but a network does not
 
+    def _initialise_rate(self, name: str, keyword: Schedule | None, default: Any) -> None:
+        """Set one of the three rates, which are epsilon, alpha and lr."""
+        setting = _resolve_setting(type(self), name, keyword, default)
+        setattr(self, name, setting)
+        self._initial_rates[name] = self._get_constant_rate(name)
+
+    def _get_constant_rate(self, name: str) -> float:
+        """A rate's number, or NaN if the rate is a function or None. It calls no schedule."""
+        function, *_ = self._schedules.get(name, [None])
+        number = getattr(self, name) if function is None else None
+        return math.nan if number is None else float(number)
+
     def _check_rate(self, name: str, value: Any, episode: int | None = None) -> float | None:
         """epsilon, alpha or lr as a float. `episode` is given if a schedule returned the value."""
         if type(value) is not float and np.size(value) > 1 and episode is None:
@@ -859,6 +885,100 @@ class Agent:
 
     def _list_schedule_functions(self) -> list[Callable[[int], float]]:
         return [function for function, _, _ in self._schedules.values() if function is not None]
+
+    def save_checkpoint(self, path: FilePath) -> None:
+        """Save all that the agent has learned, so that `load_checkpoint` can continue exactly.
+
+        It may be called inside an episode. An existing file is replaced only when the new one is
+        complete. An agent that has diverged raises ValueError, and the old file is kept.
+
+        A subclass's own attributes are saved if they are numbers or numeric arrays. Text, functions
+        and None count as settings. A warning names any other attribute, such as a list, a `Model`
+        or a generator. The environment is not saved, and neither is any state of a schedule.
+
+        The file is an .npz archive with no pickle, whatever its name. These are its keys:
+
+        format                    3; formats 1 and 2 are weights in an .npy file
+        class, gamma              the name of the agent's class, and its discount
+        weights                   [F,A] W; for `Double`, W1; for `Optimistic`, its optimistic values
+        available                 [S,A] the action masks
+        visited_states            the states that a real environment reached, whose masks are known
+        has_received_mask         whether a real environment gave any mask
+        episode, seed             the episode count, and the seed as decimal text
+        acting_rng, learning_rng  the states of the two PCG64 generators, as JSON text
+        value_scale, value_size   the divergence bound, and the largest |Q| at its last check
+        epsilon, alpha, lr        each only if a number was assigned to it after construction
+        initial_<rate>            beside each of those three, the constructor's number, or NaN
+        attribute.<name>          each of a subclass's own attributes
+
+        Each class adds its own keys:
+
+        Single, Batch   step_count; frozen_weights [F,A]; replay_buffer, a transition in each row
+        Sarsa           next_action, which is empty or has one row of a state and an action
+        Double          second_weights [F,A], which is W2
+        ModelBased      visits and rewards [S,A]; nonterminal_counts, terminal_counts and
+                        reward_sums, whose rows are a state, an action, a next state and an amount
+        Optimistic      the keys of ModelBased; optimistic_V [S]; visits_for_replan [S,A];
+                        steps_until_replan; max_abs_reward; max_abs_step_reward; max_step_reward
+        """
+        _save_checkpoint(self, path)
+
+    def load_checkpoint(self, path: FilePath) -> None:
+        """Restore what `save_checkpoint` saved. The program supplies the class and the settings.
+
+        After the same constructor call, the agent continues exactly as the saved one would. Its
+        class, shape, feature count and gamma must match the file's. Other settings may differ, so a
+        server can load into an agent with `epsilon=0`. Masks that are already set are kept.
+
+        The file supplies the seed, and a subclass's own numbers and arrays. It also supplies a
+        number that was assigned to epsilon, alpha or lr, as in `self.epsilon *= 0.99`, unless this
+        agent was constructed with a different number than the saved one.
+
+        A file that is damaged or does not match raises ValueError, and the agent is unchanged.
+        """
+        _load_checkpoint(self, path)
+
+    def _export_arrays(self) -> _Checkpoint:
+        """What this class contributes to a checkpoint."""
+        return {
+            "weights": self._W,
+            "available": self.available,
+            "visited_states": np.array(sorted(self._visited_states), int),
+            "has_received_mask": self._has_received_mask,
+            "episode": self.episode,
+            "seed": str(self.seed),  # it may not fit in 64 bits
+            "acting_rng": _encode_generator(self._action_rng.rewind_generator()),
+            "value_scale": self._value_bound.scale,
+            "value_size": self._value_bound.checked_size,
+        }
+
+    def _import_arrays(self, arrays: _Checkpoint) -> None:
+        """The inverse of `_export_arrays`. It must replace attributes, and not edit them in place.
+
+        That lets `_check_loadable` try it on a shallow copy of the agent.
+        """
+        self.available = np.logical_and(self.available, arrays["available"])
+        self._has_masks = not self.available.all()
+        self._set_weights(arrays["weights"])
+        has_action: Any = self.available.any(1)
+        if not has_action.all():
+            state = has_action.argmin()
+            raise ValueError(f"its masks and the agent's leave no action in state {state}")
+        visited_states = _check_indices("visited_states", arrays["visited_states"], self.n_states)
+        self._visited_states = self._visited_states.union(visited_states.tolist())
+        self._has_received_mask |= bool(arrays["has_received_mask"])
+        self.episode = _check_integer("episode", arrays["episode"], 0)
+        self.seed = _check_integer("seed", int(str(arrays["seed"])), 0)
+        self._action_rng = _BufferedGenerator(_decode_generator(arrays["acting_rng"]))
+        self._value_bound = _ValueBound(self._divergence_margin)
+        self._value_bound.scale = float(arrays["value_scale"])
+        self._value_bound.checked_size = float(arrays["value_size"])
+
+    def _has_diverged(self) -> bool:
+        """Whether Q has overflowed, or still has the values that `train` reported as divergence."""
+        with np.errstate(all="ignore"):
+            Q = self.Q
+        return not _is_finite_table(Q) or self._value_bound.has_rejected(Q[self.available])
 
 
 def _compute_noise_scale(episode: int) -> float:
@@ -890,7 +1010,7 @@ class Table(Agent):
     ) -> None:
         gamma = _resolve_setting(type(self), "gamma", gamma, 0.95)
         super().__init__(*shape, gamma=gamma, **settings)
-        self.alpha = _resolve_setting(type(self), "alpha", alpha, 0.8)
+        self._initialise_rate("alpha", alpha, 0.8)
 
     def act(self, state: int) -> int:
         s = _check_integer("state", state, 0, self.n_states - 1)
@@ -947,7 +1067,7 @@ class Network(Agent):
         self._k = 1.0 if self.features is None else self._compute_feature_scale(self.features)
         super().__init__(n_states, n_actions, **settings)
         self._max_step_size /= self._k
-        self.lr = _resolve_setting(type(self), "lr", lr, 0.1 / self._k)
+        self._initialise_rate("lr", lr, 0.1 / self._k)
 
     def _compute_feature_scale(self, X: Array) -> float:
         """k: a step moves a prediction up to k times as far as it would on one-hot inputs."""
@@ -1051,6 +1171,24 @@ class Single(Network):
             chosen = int(self.rng.random() * len(self._replay_buffer))
             self._update_weights(*self._replay_buffer[chosen])
 
+    def _export_arrays(self) -> _Checkpoint:
+        return super()._export_arrays() | {
+            "step_count": self._step_count,
+            # Without `freeze` the copy is never refreshed, but the loading agent may use it.
+            "frozen_weights": self._frozen_W if self.freeze > 1 else self.W,
+            "replay_buffer": np.array(self._replay_buffer, float).reshape(-1, 5),
+        }
+
+    def _import_arrays(self, arrays: _Checkpoint) -> None:
+        super()._import_arrays(arrays)
+        self._step_count = _check_integer("step_count", arrays["step_count"], 0)
+        self._frozen_W = _check_weights(self, arrays["frozen_weights"], "frozen_weights")
+        self._replay_buffer = []
+        for s, a, r, s2, terminated in arrays["replay_buffer"].tolist():
+            transition = int(s), int(a), r, int(s2), bool(terminated)
+            _check_transition(self._shape, *transition)
+            self._replay_buffer.append(transition)
+
 
 class Batch(Single):
     """Q-learning by a gradient step on all S input rows at once. Its settings are `Single`'s.
@@ -1071,9 +1209,9 @@ class Sarsa(Network):
     _max_step_size = 0.5
 
     def __init__(self, *shape: int, **settings: Any) -> None:
-        super().__init__(*shape, **settings)
         # This is {s': a'}, from `learn` until `act` takes that action.
         self._next_action_by_state: dict[int, int] = {}
+        super().__init__(*shape, **settings)
 
     def act(self, state: int) -> int:
         s = _check_integer("state", state, 0, self.n_states - 1)
@@ -1095,6 +1233,20 @@ class Sarsa(Network):
     def end_episode(self) -> None:
         self._next_action_by_state.clear()
         super().end_episode()
+
+    def _apply_masks(self, states: int | slice) -> None:
+        """Discard a next action that is now masked, so that `act` selects another."""
+        pairs = self._next_action_by_state.items()
+        self._next_action_by_state = {s: a for s, a in pairs if self.available[s, a]}
+
+    def _export_arrays(self) -> _Checkpoint:
+        pairs = list(self._next_action_by_state.items())
+        return super()._export_arrays() | {"next_action": np.array(pairs, int).reshape(-1, 2)}
+
+    def _import_arrays(self, arrays: _Checkpoint) -> None:
+        pairs = _check_indices("next_action", arrays["next_action"], self._shape)
+        self._next_action_by_state = dict(pairs.tolist())
+        super()._import_arrays(arrays)
 
 
 class Double(Network):
@@ -1139,6 +1291,13 @@ class Double(Network):
     def descend(self, state: int, action: int, target: float) -> None:
         updated = self.W1 if self._updates_W1 else self.W2
         _apply_single_step(updated, self.features, state, action, target, self.lr)
+
+    def _export_arrays(self) -> _Checkpoint:
+        return super()._export_arrays() | {"weights": self.W1, "second_weights": self.W2}
+
+    def _import_arrays(self, arrays: _Checkpoint) -> None:
+        super()._import_arrays(arrays)
+        self.W2 = _check_weights(self, arrays["second_weights"], "second_weights")
 
 
 # ---- One step, explained -------------------------------------------------------------------------
@@ -1237,6 +1396,207 @@ def _format_step(
     return replace(step, working=text)
 
 
+# ---- Checkpoints ---------------------------------------------------------------------------------
+#
+# A checkpoint is a dict of plain arrays in one .npz file, and `Agent.save_checkpoint` lists its
+# keys. Each built-in class converts its own attributes, in `_export_arrays` and `_import_arrays`.
+# This section adds what a program may have added or replaced, and reads and writes the file.
+
+_CHECKPOINT_FORMAT = 3  # formats 1 and 2 are weights in an .npy file
+_ATTRIBUTE_PREFIX = "attribute."  # of the keys of a subclass's own attributes
+
+
+class _MismatchError(ValueError):
+    """The checkpoint is of another kind of agent. The command line reads `name` and `saved`."""
+
+    name: str
+    saved: Any
+
+
+def _save_checkpoint(agent: Agent, path: FilePath) -> None:
+    failure = f"the agent was not saved to {path}"
+    if agent._has_diverged():
+        raise ValueError(f"{failure}: it has diverged, so its weights are too large or not finite")
+    # A damaged archive can lose its last keys. Required keys come last, so that this is detected.
+    contents = _export_own_attributes(agent) | _export_assigned_rates(agent)
+    contents |= {"class": type(agent).__name__, "gamma": agent.gamma, **agent._export_arrays()}
+    contents["format"] = _CHECKPOINT_FORMAT
+    arrays: _Checkpoint = {key: np.asarray(value) for key, value in contents.items()}
+    _check_loadable(agent, arrays, failure)
+    _write_file("checkpoint", path, lambda file: np.savez(file, **arrays))
+
+
+def _load_checkpoint(agent: Agent, path: FilePath) -> None:
+    arrays = _read_archive(path)
+    _check_loadable(agent, arrays, f"{path} cannot be loaded")
+    _import_checkpoint(agent, arrays)
+
+
+def _check_loadable(agent: Agent, arrays: _Checkpoint, failure: str) -> None:
+    """Load into a copy of the agent. If that fails, raise an error that starts with `failure`."""
+    try:
+        _import_checkpoint(copy.copy(agent), arrays)
+    except _MismatchError as error:
+        error.args = (f"{failure}: {error}",)
+        raise
+    except KeyError as error:
+        raise ValueError(f"{failure}: it is not a checkpoint, as it has no key {error}") from None
+    except (ValueError, TypeError, IndexError, OverflowError) as error:
+        raise ValueError(f"{failure}: {error}") from None
+
+
+def _import_checkpoint(agent: Agent, arrays: _Checkpoint) -> None:
+    file_format = arrays["format"].item()
+    if file_format != _CHECKPOINT_FORMAT:
+        raise ValueError(
+            f"it has format {file_format}, but frozen-q {__version__} reads checkpoints of format "
+            f"{_CHECKPOINT_FORMAT}: upgrade frozen-q"
+        )
+    _check_match("class", str(arrays["class"]), type(agent).__name__)
+    _check_match("shape", arrays["available"].shape, agent.available.shape)
+    _check_match("feature count", len(arrays["weights"]), len(agent._W))
+    _check_match("gamma", float(arrays["gamma"]), agent.gamma)
+    agent._import_arrays(arrays)
+    _import_assigned_rates(agent, arrays)
+    _import_own_attributes(agent, arrays)
+
+
+def _check_match(name: str, saved: Any, expected: Any) -> None:
+    if saved != expected:
+        error = _MismatchError(f"its {name} is {saved}, but the agent's is {expected}")
+        error.name, error.saved = name, saved
+        raise error
+
+
+def _export_assigned_rates(agent: Agent) -> _Checkpoint:
+    """Each rate that has been assigned a number since construction, and its initial number."""
+    arrays = {}
+    for name, initial in agent._initial_rates.items():
+        current = agent._get_constant_rate(name)
+        if not math.isnan(current) and current != initial:
+            arrays[name] = current
+            arrays[f"initial_{name}"] = initial
+    return arrays
+
+
+def _import_assigned_rates(agent: Agent, arrays: _Checkpoint) -> None:
+    """Assign the saved rates, except where this agent was constructed with a different number."""
+    agent._schedules = agent._schedules.copy()  # a copy of the agent shares this dict
+    for name, initial in agent._initial_rates.items():
+        if name in arrays and (math.isnan(initial) or initial == arrays[f"initial_{name}"]):
+            setattr(agent, name, float(arrays[name]))
+
+
+def _list_builtin_attributes(cls: type[Agent]) -> set[str]:
+    """The attribute names of an instance of the nearest built-in base class."""
+    builtin_classes = [globals()[name] for name in __all__]
+    base = next(base for base in cls.__mro__ if base in builtin_classes)
+    return set(dir(base(1, 1)))
+
+
+def _export_own_attributes(agent: Agent) -> _Checkpoint:
+    """A subclass's numbers and numeric arrays, and `rng`, which a subclass may have replaced."""
+    slots = [name for cls in type(agent).__mro__ for name in getattr(cls, "__slots__", [])]
+    own_names = {*vars(agent), *slots} - _list_builtin_attributes(type(agent))
+    arrays: _Checkpoint = {}
+    omitted_names = []
+    for name in sorted(own_names):
+        value = getattr(agent, name, None)
+        is_number_or_array = isinstance(value, int | float | complex | np.generic | np.ndarray)
+        is_setting = value is None or isinstance(value, str) or callable(value)
+        if is_number_or_array and np.asarray(value).dtype.kind in "biufc":
+            arrays[_ATTRIBUTE_PREFIX + name] = value
+        elif not is_setting:
+            omitted_names.append(name)
+    if isinstance(getattr(agent.rng, "bit_generator", None), np.random.PCG64):
+        arrays["learning_rng"] = _encode_generator(agent.rng)
+    else:
+        omitted_names.append("rng")
+    if omitted_names:
+        _emit_warning(
+            f"the checkpoint omits these attributes of {type(agent).__name__}, which are not "
+            f"numbers or numeric arrays: {', '.join(omitted_names)}"
+        )
+    return arrays
+
+
+def _import_own_attributes(agent: Agent, arrays: _Checkpoint) -> None:
+    if "learning_rng" in arrays:
+        agent.rng = _decode_generator(arrays["learning_rng"])
+    for key, value in arrays.items():
+        if key.startswith(_ATTRIBUTE_PREFIX):
+            is_python_number = value.ndim == 0 and value.dtype in (bool, int, float, complex)
+            # The index () converts any other single number to its NumPy type, such as float32.
+            attribute = value.item() if is_python_number else value[()]
+            setattr(agent, key.removeprefix(_ATTRIBUTE_PREFIX), attribute)
+
+
+def _encode_generator(rng: np.random.Generator) -> str:
+    """The state of a generator as JSON, since it has integers of 128 bits."""
+    return json.dumps(rng.bit_generator.state)
+
+
+def _decode_generator(text: Array) -> np.random.Generator:
+    bit_generator = np.random.PCG64(0)
+    bit_generator.state = json.loads(str(text))
+    return np.random.Generator(bit_generator)
+
+
+def _is_archive(path: FilePath) -> bool:
+    """Whether a file starts as every .npz file does, even one that is truncated."""
+    with Path(path).open("rb") as file:
+        return file.read(2) == b"PK"
+
+
+def _read_archive(path: FilePath) -> _Checkpoint:
+    """The arrays of an .npz file. It verifies their checksums, and never unpickles."""
+    if not _is_archive(path):
+        suggestion = "to start from weights in an .npy file, pass weights=np.load(path)"
+        raise ValueError(f"{path} is not a checkpoint, which is an .npz file: {suggestion}")
+    try:
+        with Path(path).open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            damaged_name = archive.zip.testzip()
+            if damaged_name is not None:
+                raise ValueError(f"wrong checksum for {damaged_name}")
+            return {key: np.asarray(archive[key]) for key in archive}
+    except Exception as error:  # a damaged archive can raise nearly anything
+        cause = "is truncated or damaged, or is not a checkpoint"
+        raise ValueError(f"{path} {cause}: {error!s:.80}") from None
+
+
+@contextmanager
+def _open_temporary_file(label: str, path: FilePath) -> Iterator[BinaryIO]:
+    """Open a temporary file beside `path`. Any OSError is reported with `label` and `path`."""
+    target_path = Path(os.path.realpath(path))
+    try:
+        is_replaceable = target_path.is_file() and os.access(target_path, os.W_OK)
+        if not os.path.basename(path) or (target_path.exists() and not is_replaceable):
+            raise OSError(errno.EACCES, "not a file that can be written")
+        temporary_directory = tempfile.TemporaryDirectory(dir=target_path.parent)
+        with (
+            temporary_directory,
+            Path(temporary_directory.name, target_path.name).open("wb") as temporary_file,
+        ):
+            yield temporary_file
+    except OSError as error:
+        raise OSError(error.errno, f"{label} {path}: {error.strerror or error}") from None
+
+
+def _write_file(label: str, path: FilePath, write: Callable[[BinaryIO], object]) -> None:
+    """Write a temporary file, and replace `path` with it only when it is complete."""
+    target_path = os.path.realpath(path)
+    content = io.BytesIO()  # on a real file, `np.save` does not report a full disk
+    write(content)
+    with _open_temporary_file(label, path) as temporary_file:
+        temporary_file.write(content.getvalue())
+        temporary_file.flush()
+        os.fsync(temporary_file.fileno())
+        temporary_file.close()
+        if os.path.exists(target_path):
+            shutil.copymode(target_path, temporary_file.name)
+        os.replace(temporary_file.name, target_path)
+
+
 # ---- Helpers and validation ----------------------------------------------------------------------
 
 
@@ -1249,6 +1609,11 @@ def _build_input_row(features: Features, n_states: int, state: int) -> Array:
 def _apply_mask(values: ArrayLike, available: ArrayLike) -> Array:
     """A copy of the action values, with -inf where an action is unavailable."""
     return np.where(available, values, _UNAVAILABLE)
+
+
+def _is_finite_table(Q: Array) -> bool:
+    """Whether action values [...,A] are finite, apart from -inf in part of a row."""
+    return bool(np.isfinite(Q.max(-1)).all())
 
 
 def _make_read_only(result: Array) -> Array:
@@ -1323,8 +1688,8 @@ def _check_matrix(
         elif rows and columns and matrix.size == rows * columns:
             suggestion = f": use .reshape{expected}"
         raise ValueError(f"{name} must have shape {expected}, not {shape}{suggestion}")
-    must_be_finite = matrix.max(1) if masks else matrix
-    if not np.isfinite(must_be_finite).all():
+    is_finite = _is_finite_table(matrix) if masks else np.isfinite(matrix).all()
+    if not is_finite:
         exception = ", except for -inf in part of a row" if masks else ""
         raise ValueError(f"{name} must be finite{exception}")
     return matrix
@@ -1368,11 +1733,18 @@ def _check_network(W: Any, features: Any) -> tuple[Array, Features]:
     return _check_matrix("W", W, rows=X.shape[1]), X
 
 
-def _check_weights(agent: Agent, weights: ArrayLike) -> Array:
+def _check_weights(agent: Agent, weights: ArrayLike, name: str = "weights") -> Array:
     """The weights as floats [F,A]. They may hold -inf only if the inputs are one-hot."""
     if agent.features is None:
-        return _check_matrix("weights", weights, agent.n_states, agent.n_actions, masks=True)
-    return _check_matrix("weights", weights, agent.features.shape[1], agent.n_actions)
+        return _check_matrix(name, weights, agent.n_states, agent.n_actions, masks=True)
+    return _check_matrix(name, weights, agent.features.shape[1], agent.n_actions)
+
+
+def _check_indices(name: str, indices: Array, limits: int | tuple[int, ...]) -> Array:
+    """Indices as integers. `limits` is an exclusive upper limit, or has one for each column."""
+    if not np.all((indices >= 0) & (indices < limits)):
+        raise ValueError(f"{name} must have indices from 0 and below {limits}")
+    return indices.astype(int)
 
 
 def _check_restriction(state: int, old_mask: Array, available: ArrayLike) -> Array:
@@ -1428,6 +1800,11 @@ class _ValueBound:
         if not self.checked_size < self.margin * self.scale:  # which is also the case for NaN
             raise _make_divergence_error(self.checked_size)
 
+    def has_rejected(self, values: Array) -> bool:
+        """Whether the last check failed, and these are still its values."""
+        has_failed = self.checked_size > 0 and self.checked_size >= self.margin * self.scale
+        return has_failed and float(abs(values).max()) == self.checked_size
+
 
 # ==== Part 3. Environments ====
 #
@@ -1435,13 +1812,11 @@ class _ValueBound:
 # observations and actions to integers. `_EnvAdapter` connects any finite environment to an agent.
 
 import array
-import os
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 from itertools import accumulate, chain, count, product, repeat
-from pathlib import Path
 from typing import NamedTuple
 
 import gymnasium as gym
@@ -1469,7 +1844,7 @@ _CLOSING_BRACKET = r"[\])]"
 
 
 def lake(
-    map: str | os.PathLike[str] | Iterable[Any] = "4x4",
+    map: FilePath | Iterable[Any] = "4x4",
     *,
     slippery: bool = True,
     max_steps: int | None = None,
@@ -2343,7 +2718,12 @@ class _CooTensor:
         self.next_state = np.zeros(0, int)
         self.amount = np.zeros(0)
         self.n_entries = 0  # the three arrays may be longer, with zeros as room to grow
-        self.entry_index: dict[tuple[int, int, int], int] = {}  # (s, a, s') -> i
+
+    @cached_property
+    def entry_index(self) -> dict[tuple[int, int, int], int]:
+        """The map (s, a, s') -> i. It is built on first use, since only counting needs it."""
+        s, a, s2 = self.to_rows()[:, :3].astype(int).T.tolist()
+        return dict(zip(zip(s, a, s2, strict=True), count()))
 
     def find_entry(self, s: int, a: int, s2: int) -> int:
         """The index of the entry for N[s,a,s']. If there is none, one is added with amount 0."""
@@ -2366,6 +2746,21 @@ class _CooTensor:
         self.next_state = outcomes.next_state[is_included]
         self.amount = amount[is_included]
         self.n_entries = len(self.amount)
+
+    def to_rows(self) -> Array:
+        """A row of floats (s, a, s', amount) for each entry."""
+        action, state = np.divmod(self.pair, self.n_states)
+        return np.column_stack([state, action, self.next_state, self.amount])[: self.n_entries]
+
+    def set_rows(self, name: str, rows: Array) -> None:
+        """Give an empty tensor the entries of `to_rows`. `name` is for error messages."""
+        state, action, next_state = _check_indices(name, rows[:, :3], self.shape).T
+        self.pair = action * self.n_states + state
+        self.next_state = next_state.copy()
+        self.amount = rows[:, 3].astype(float)
+        self.n_entries = len(rows)
+        if not np.isfinite(self.amount).all():
+            raise ValueError(f"{name} must be finite")
 
     def __matmul__(self, V: Array) -> Array:
         """N @ V, [S,A]: the sum over s' of N[s,a,s'] V[s']."""
@@ -2494,6 +2889,27 @@ class Model:
         """The state values V [S] of a policy, given as actions [S] or as probabilities [S,A]."""
         return _compute_policy_value(self, policy, gamma)
 
+    def _export_arrays(self) -> _Checkpoint:
+        return {
+            "visits": self.visits,
+            "rewards": self.rewards,
+            "nonterminal_counts": self._nonterminal_counts.to_rows(),
+            "terminal_counts": self._terminal_counts.to_rows(),
+            "reward_sums": self._reward_sums.to_rows(),
+        }
+
+    @staticmethod
+    def _from_arrays(arrays: _Checkpoint) -> "Model":
+        """The inverse of `_export_arrays`."""
+        S, A = arrays["available"].shape
+        model = Model(S, A)
+        model.visits[:] = _check_matrix("visits", arrays["visits"], S, A)
+        model.rewards[:] = _check_matrix("rewards", arrays["rewards"], S, A, masks=True)
+        model._nonterminal_counts.set_rows("nonterminal_counts", arrays["nonterminal_counts"])
+        model._terminal_counts.set_rows("terminal_counts", arrays["terminal_counts"])
+        model._reward_sums.set_rows("reward_sums", arrays["reward_sums"])
+        return model
+
 
 class ModelBased(Network):
     """Count each transition in `model`, then take a gradient step on every pair toward its target.
@@ -2557,6 +2973,13 @@ class ModelBased(Network):
         if self._has_masks:  # the target of an unavailable action is its prediction: no error
             T = np.where(self.available, T, predict(X, W))
         _apply_gradient_step(W, X, T, self.lr)
+
+    def _export_arrays(self) -> _Checkpoint:
+        return super()._export_arrays() | self.model._export_arrays()
+
+    def _import_arrays(self, arrays: _Checkpoint) -> None:
+        self.model = Model._from_arrays(arrays)
+        super()._import_arrays(arrays)  # which applies the masks to the new model
 
 
 # ---- Planning ------------------------------------------------------------------------------------
@@ -3185,7 +3608,7 @@ class Optimistic(Agent):
         self._optimistic_Q = np.zeros_like(self.model.visits)
         self._optimistic_V = np.zeros(n_states)
         super().__init__(n_states, n_actions, seed=seed, gamma=gamma)
-        self._visits_for_replan: Number = 0.0  # some pair must exceed these
+        self._visits_for_replan = np.zeros_like(self.model.visits)  # some pair must exceed these
         self._steps_until_replan = _REPLAN_INTERVAL
         self._max_abs_reward = 0.0
         self._max_abs_step_reward = 0.0  # a step reward is that of a non-terminal transition
@@ -3236,6 +3659,7 @@ class Optimistic(Agent):
     ) -> None:
         self.model.add(state, action, reward, next_state, terminated)
         if reward != 0:
+            reward = _check_reward(reward)  # as a float, whatever its type was
             self._max_abs_reward = max(self._max_abs_reward, abs(reward))
             if not terminated:
                 self._max_abs_step_reward = max(self._max_abs_step_reward, abs(reward))
@@ -3300,6 +3724,37 @@ class Optimistic(Agent):
             self._optimistic_V = self._optimistic_Q.max(1)
             change = abs(self._optimistic_V - previous_V).max()
 
+    def _export_arrays(self) -> _Checkpoint:
+        plan = {
+            "weights": self._optimistic_Q,
+            "optimistic_V": self._optimistic_V,
+            "visits_for_replan": self._visits_for_replan,
+            "steps_until_replan": self._steps_until_replan,
+            "max_abs_reward": self._max_abs_reward,
+            "max_abs_step_reward": self._max_abs_step_reward,
+            "max_step_reward": self._max_step_reward,
+        }
+        return super()._export_arrays() | self.model._export_arrays() | plan
+
+    def _import_arrays(self, arrays: _Checkpoint) -> None:
+        def read_number(key: str) -> float:
+            return _check_float(key, arrays[key], 0)
+
+        S, A = self._shape
+        self.model = Model._from_arrays(arrays)
+        self._optimistic_Q = _check_weights(self, arrays["weights"])
+        self._optimistic_V = _check_array_shape("optimistic_V", arrays["optimistic_V"], (S,))
+        visits_for_replan = _check_matrix("visits_for_replan", arrays["visits_for_replan"], S, A)
+        self._visits_for_replan = visits_for_replan
+        self._steps_until_replan = int(read_number("steps_until_replan"))
+        self._max_abs_reward = read_number("max_abs_reward")
+        self._max_abs_step_reward = read_number("max_abs_step_reward")
+        self._max_step_reward = read_number("max_step_reward")
+        super()._import_arrays(arrays)  # which applies the masks to the new model and plan
+
+    def _has_diverged(self) -> bool:
+        return False  # Q is solved from the counts, and reading it would be slow
+
 
 # ---- Helpers and validation ----------------------------------------------------------------------
 
@@ -3353,7 +3808,7 @@ def _check_policy(value: Any, available: Array, needs_action: Any) -> Array:
 import sys
 import time
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
 
@@ -3387,14 +3842,15 @@ class Run:
     """The result of training. From `train_many`, each array has an extra first axis for the seeds.
 
     Q          [S,A] the action values, which are -inf where an action is unavailable
-    W          [F,A] the weights: keep them with `np.save`, and start from them with `weights=`.
-               With one-hot inputs they equal Q, so they record the unavailable actions too.
+    W          [F,A] the weights, which `np.save` exports and `weights=` takes. With one-hot inputs
+               they equal Q, so they record the unavailable actions too.
     policy     [S] the greedy actions, under only those masks that training saw. With masks,
                prefer `run.act(observation, mask)`.
     returns    [episodes] the total reward of each episode in this call
     lengths    [episodes] the number of steps in each
     simulated  whether the simulator replaced the environment
-    agent      the trained agent, which `train` can continue with; None from `train_many`
+    agent      the trained agent, or None if the run did not come from `train`. Pass it to `train`
+               to continue, or call its `save_checkpoint` to continue in another process.
     snapshots  [K,S,A] Q before training and after every `snapshot_interval` episodes of this call.
                By default K is 0. `compute_curve` and `plot` turn them into curves.
     """
@@ -4892,13 +5348,8 @@ def _check_settings_applied(agent: Agent, settings: dict[str, Any]) -> None:
 # Text, plots and the `frozen-q` command. Only plots need matplotlib.
 
 import argparse
-import io
-import json
-import shutil
-import tempfile
 from contextlib import closing
 from itertools import compress, cycle
-from typing import BinaryIO
 
 from gymnasium.envs.toy_text import CliffWalkingEnv, FrozenLakeEnv
 
@@ -5291,7 +5742,7 @@ def _draw_value_map(axes: Any, grid: _Grid, Q: Array, title: str) -> None:
 
 # ---- Command line --------------------------------------------------------------------------------
 #
-# `frozen-q` trains one agent, optionally saves its weights and a plot, and prints a summary. It
+# `frozen-q` trains one agent, optionally saves it and a plot, and prints a summary. It
 # validates its arguments before training starts.
 
 
@@ -5324,7 +5775,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--no-slip", action="store_true", help="make the moves deterministic")
     add("--method", choices=METHODS, default="single", help="default: single")
     add("--episodes", type=int, default=2000, metavar="N", help="default: 2000")
-    add("--seed", type=int, default=0, metavar="N", help="default: 0")
+    add("--seed", type=int, metavar="N", help="default: 0, or the seed of a loaded checkpoint")
     add("--gamma", type=float, metavar="G", help="discount (default: 0.99; table: 0.95)")
     add("--alpha", type=float, metavar="A", help="the table's step size (default: 0.8)")
     add("--lr", type=float, metavar="L", help="the network's step size (default: 0.1)")
@@ -5333,8 +5784,18 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--replay", type=int, metavar="B", help="past transitions replayed after each new one")
     add("--freeze", type=int, metavar="K", help="steps between refreshes of a frozen target")
     add("--max-steps", type=int, metavar="N", help="episode limit (default: the environment's)")
-    add("--load", metavar="W.npy", help="start from these weights; --episodes 0 only scores them")
-    add("--save", metavar="W.npy", help="write the weights here, with -inf for unavailable actions")
+    add(
+        "--load",
+        metavar="FILE",
+        help="resume from a checkpoint, given the flags that it was trained with, or start from "
+        "weights; --episodes 0 only scores the file",
+    )
+    add(
+        "--save",
+        metavar="FILE",
+        help="write a checkpoint if the name ends in .npz, or else the weights as an .npy file, "
+        "with -inf for unavailable actions",
+    )
     add(
         "--plot",
         metavar="FILE",
@@ -5362,9 +5823,16 @@ def _run_command(args: argparse.Namespace) -> str:
             interval = max(1, math.ceil(args.episodes / snapshot_count))
         is_terminal = sys.stderr.isatty()
         run = train(
-            env, agent, episodes=args.episodes, snapshot_interval=interval, progress=is_terminal
+            env,
+            agent,
+            episodes=args.episodes,
+            seed=args.seed,
+            snapshot_interval=interval,
+            progress=is_terminal,
         )
-        if args.save is not None:
+        if args.save is not None and _get_file_format(args.save) == "npz":
+            agent.save_checkpoint(args.save)
+        elif args.save is not None:
             _write_file("--save", args.save, lambda file: np.save(file, run.W))
         if args.plot is not None:
             figure = plot(env, run, panels=panels)
@@ -5387,16 +5855,37 @@ def _make_env_from_args(args: argparse.Namespace) -> Env:
 def _make_agent_from_args(args: argparse.Namespace, adapter: _EnvAdapter) -> Agent:
     names = "gamma", "alpha", "lr", "epsilon", "sweeps", "replay", "freeze"
     settings = {name: getattr(args, name) for name in names}
-    if args.load is not None:
+    # The content decides, because version 0.5 saved weights under any name.
+    is_resumed = args.load is not None and _is_archive(args.load)
+    if args.load is not None and not is_resumed:
         if args.method == "optimistic":
             raise ValueError(
-                "--method optimistic cannot start from weights: remove it to use --load"
+                f"--load {args.load} is not a checkpoint, and --method optimistic cannot start "
+                "from weights: remove --method"
             )
         settings["weights"] = _load_weights(args.load, adapter.shape)
     is_explainable = args.method in ("table", "single", "batch") and args.freeze in (None, 1)
     if args.explain and not is_explainable:
         raise ValueError("--explain shows the step of table, single or batch, without --freeze")
-    return _make_agent(adapter, args.method, settings, args.seed)
+    agent = _make_agent(adapter, args.method, settings, args.seed)
+    if is_resumed:
+        try:
+            agent.load_checkpoint(args.load)
+        except _MismatchError as error:
+            raise ValueError(f"{error}: {_suggest_flag(error)}") from None
+    return agent
+
+
+def _suggest_flag(error: _MismatchError) -> str:
+    """How to make the agent match the checkpoint."""
+    method_by_class = {cls.__name__: name for name, cls in METHODS.items()}
+    if error.name == "class" and error.saved in method_by_class:
+        return f"pass --method {method_by_class[error.saved]}"
+    if error.name == "gamma":
+        return f"pass --gamma {error.saved}"
+    if error.name == "shape":
+        return "pass the --map or --env that it was trained on"
+    return "no flag makes such an agent, so load it in Python"
 
 
 def _explain_next_episode(env: Env, agent: Any) -> str:
@@ -5459,7 +5948,8 @@ def _format_suggestion(run: Run, score: float, planner: float | None, best: floa
     suggestion = "more --episodes"
     if not isinstance(run.agent, Optimistic):
         suggestion += ", or --method optimistic"
-    if len(run.returns) and not run.returns.any():
+    is_resumed = run.agent.episode > len(run.returns)
+    if len(run.returns) and not run.returns.any() and not is_resumed:
         if best == 0:
             suggestion = "another map or more --max-steps: no policy receives a reward"
         return f"No reward was seen in training, so nothing was learned. Try {suggestion}."
@@ -5493,39 +5983,6 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 def _get_file_format(path: str) -> str:
     return Path(path).suffix[1:].lower()
-
-
-@contextmanager
-def _open_temporary_file(option: str, path: str) -> Iterator[BinaryIO]:
-    """Open a temporary file beside `path`. Any OSError is reported under the option's name."""
-    target_path = Path(os.path.realpath(path))
-    try:
-        is_replaceable = target_path.is_file() and os.access(target_path, os.W_OK)
-        if not os.path.basename(path) or (target_path.exists() and not is_replaceable):
-            raise OSError("not a file that can be written")
-        temporary_directory = tempfile.TemporaryDirectory(dir=target_path.parent)
-        with (
-            temporary_directory,
-            Path(temporary_directory.name, target_path.name).open("wb") as temporary_file,
-        ):
-            yield temporary_file
-    except OSError as error:
-        raise OSError(f"{option} {path}: {error.strerror or error}") from None
-
-
-def _write_file(option: str, path: str, write: Callable[[BinaryIO], object]) -> None:
-    """Write a temporary file, and replace `path` with it only when it is complete."""
-    target_path = os.path.realpath(path)
-    content = io.BytesIO()  # on a real file, `np.save` does not report a full disk
-    write(content)
-    with _open_temporary_file(option, path) as temporary_file:
-        temporary_file.write(content.getvalue())
-        temporary_file.flush()
-        os.fsync(temporary_file.fileno())
-        temporary_file.close()
-        if os.path.exists(target_path):
-            shutil.copymode(target_path, temporary_file.name)
-        os.replace(temporary_file.name, target_path)
 
 
 if __name__ == "__main__":
