@@ -975,7 +975,7 @@ class Agent:
         self._value_bound.checked_size = float(arrays["value_size"])
 
     def _has_diverged(self) -> bool:
-        """Whether Q has overflowed, or still has the values that `train` reported as divergence."""
+        """Whether Q has overflowed, or is still too large after `train` reported divergence."""
         with np.errstate(all="ignore"):
             Q = self.Q
         return not _is_finite_table(Q) or self._value_bound.has_rejected(Q[self.available])
@@ -1112,6 +1112,9 @@ class Network(Agent):
 
     def _apply_masks(self, states: int | slice) -> None:
         """W is left finite, because a weight may be shared with states that allow the action."""
+
+    def _has_diverged(self) -> bool:
+        return super()._has_diverged() or not np.isfinite(self.W).all()
 
 
 _REPLAY_CAPACITY = 10_000  # the transitions kept for replay: a few hundred episodes of the lake
@@ -1801,9 +1804,11 @@ class _ValueBound:
             raise _make_divergence_error(self.checked_size)
 
     def has_rejected(self, values: Array) -> bool:
-        """Whether the last check failed, and these are still its values."""
-        has_failed = self.checked_size > 0 and self.checked_size >= self.margin * self.scale
-        return has_failed and float(abs(values).max()) == self.checked_size
+        """Whether the last check failed, and the values still exceed its limit."""
+        if self.scale == 0:  # there has been no check
+            return False
+        limit = self.margin * self.scale
+        return not (self.checked_size < limit or abs(values).max() < limit)
 
 
 # ==== Part 3. Environments ====
@@ -3815,7 +3820,7 @@ from typing import TypeVar
 from gymnasium.vector.utils import CloudpickleWrapper
 
 __all__ += [
-    "METHODS", "train", "Run", "evaluate", "Score", "ceiling", "compute_curve",
+    "METHODS", "train", "Run", "DivergenceError", "evaluate", "Score", "ceiling", "compute_curve",
     "train_many", "train_configs",
 ]  # fmt: skip
 
@@ -3889,6 +3894,7 @@ class Run:
         """
         states, actions = self._numberings
         state = states.number(observation)
+        _check_finite_run(self.Q[..., state, :])
         if action_mask is not None:
             chosen = _select_best_available(self.Q[..., state, :], actions.allowed(action_mask))
         elif self._needs_mask[..., state].any():
@@ -3904,6 +3910,24 @@ class Run:
     def __repr__(self) -> str:
         reward = f"mean return {self.returns.mean():.3g}" if self.returns.any() else "no reward"
         return f"Run({self.returns.shape[-1]} episodes, {reward}, Q {self.Q.shape})"
+
+
+class DivergenceError(FloatingPointError):
+    """Training diverged: Q overflowed, or grew far beyond any return that the rewards could give.
+
+    From `train`, `run` has the returns and snapshots of the episodes that ended, and the last Q,
+    which may not be finite. `compute_curve` and `plot` draw it as far as its numbers are finite. It
+    has no agent, so the error can be pickled. From `train_many` and `train_configs`, `run` is None.
+    """
+
+    def __init__(self, message: str, run: Run | None = None) -> None:
+        super().__init__(message)
+        self.run: Run | Any = run  # as for `Run.agent`, `| None` would reject `error.run.Q`
+
+
+def _check_finite_run(Q: Array) -> None:
+    if not _is_finite_table(Q):
+        raise ValueError("the run diverged, so its Q is not finite: use one of its snapshots")
 
 
 def _select_best_available(Q: Array, is_allowed: ArrayLike) -> Any:
@@ -3953,7 +3977,7 @@ def train(
 
     A toy-text environment with no time limit stops at 1,000 steps. Any other runs to its own end,
     and an episode of 100,000 steps is an error. Divergence of a table or a network raises
-    FloatingPointError, even if it builds up over many calls.
+    `DivergenceError`, which holds the run so far, even if it builds up over many calls.
 
     >>> train(lake("SFG", slippery=False), "optimistic", episodes=10).act(0)
     2
@@ -3973,7 +3997,7 @@ def train(
             _check_size("the element count at this snapshot_interval", element_count, MAX_NUMBERS)
         progress_counter = _Progress(episodes, progress)
         result = _train_agent(adapter, agent, episodes, snapshot_interval, watch, progress_counter)
-    return _make_run(adapter, agent, result, agent.gamma, snapshot_interval)
+    return _assemble_run(adapter, agent, result, agent.gamma, snapshot_interval)
 
 
 class _Result(NamedTuple):
@@ -3987,7 +4011,7 @@ class _Result(NamedTuple):
     needs_mask: Array
 
 
-def _make_run(
+def _assemble_run(
     adapter: _EnvAdapter,
     agent: Agent | None,
     result: _Result,
@@ -4071,6 +4095,45 @@ class _Progress:
             print(f"episode {self.done:,} of {self.total:,}", end=end, file=sys.stderr, flush=True)
 
 
+class _History:
+    """The returns, lengths and snapshots of one call, filled up to `episode_count` episodes."""
+
+    def __init__(
+        self, episodes: int, snapshot_interval: int | None, shape: tuple[int, int]
+    ) -> None:
+        self.episode_count = 0
+        self.returns = np.zeros(episodes)
+        self.lengths = np.zeros(episodes, int)
+        self.snapshot_interval = snapshot_interval
+        self.snapshot_episodes = _list_snapshot_episodes(episodes, snapshot_interval)
+        self.snapshots = np.zeros((len(self.snapshot_episodes), *shape))
+
+    def add_episode(self, total_reward: float, length: int) -> None:
+        self.returns[self.episode_count] = total_reward
+        self.lengths[self.episode_count] = length
+        self.episode_count += 1
+
+    def take_snapshot_if_due(self, agent: Agent) -> None:
+        if self.episode_count in self.snapshot_episodes:
+            index = self.snapshot_episodes.index(self.episode_count)
+            self.snapshots[index] = _copy_values(agent)
+
+    def build_result(self, adapter: _EnvAdapter, agent: Agent) -> _Result:
+        """The episodes that have ended, and copies of what the agent has learned."""
+        Q = _copy_values(agent)
+        W = Q if agent.features is None else agent.W
+        returns, lengths = self.returns[: self.episode_count], self.lengths[: self.episode_count]
+        snapshot_count = len(_list_snapshot_episodes(self.episode_count, self.snapshot_interval))
+        needs_mask = _find_states_needing_masks(adapter, agent)
+        return _Result(Q, W.copy(), returns, lengths, self.snapshots[:snapshot_count], needs_mask)
+
+
+def _copy_values(agent: Agent) -> Array:
+    """The agent's masked Q. A value that overflowed to -inf becomes NaN, so it is not a mask."""
+    Q = agent.Q
+    return _apply_mask(np.where(np.isneginf(Q), math.nan, Q), agent.available)
+
+
 def _train_agent(
     adapter: _EnvAdapter,
     agent: Agent,
@@ -4082,24 +4145,27 @@ def _train_agent(
     """Run the episodes, check what the agent has learned, and copy it."""
     is_first_call = agent.episode == 0
     expects_change = is_first_call and episodes > 0 and _get_step_size(agent) != 0
-    with np.errstate(all="ignore"):  # `_check_divergence` reports values that overflow
+    history = _History(episodes, snapshot_interval, adapter.shape)
+    with np.errstate(all="ignore"):  # values that overflow are reported as divergence
         # Only the checks need Q from before training, and `Optimistic` is slow to compute it.
         needs_initial_Q = is_first_call or isinstance(agent, Table | Network)
         initial_Q = np.array(agent.Q) if needs_initial_Q else np.zeros(adapter.shape)
         agent._value_bound.include_initial_values(initial_Q[agent.available])
-        history = _run_episodes(adapter, agent, episodes, snapshot_interval, watch, progress)
-        available = agent.available
-        Q = _apply_mask(agent.Q, available)
-    returns, lengths, snapshots, max_abs_reward = history
-    _check_divergence(agent, Q, max_abs_reward)
-    if expects_change and returns.any() and np.array_equal(Q[available], initial_Q[available]):
+        try:
+            max_abs_reward = _run_episodes(adapter, agent, history, watch, progress)
+            result = history.build_result(adapter, agent)
+            _check_divergence(agent, result.Q, max_abs_reward)
+        except FloatingPointError as error:
+            result = history.build_result(adapter, agent)
+            run = _assemble_run(adapter, None, result, agent.gamma, snapshot_interval)
+            raise DivergenceError(str(error), run).with_traceback(error.__traceback__) from None
+    is_unchanged = np.array_equal(result.Q[agent.available], initial_Q[agent.available])
+    if expects_change and result.returns.any() and is_unchanged:
         _emit_warning(
             f"{type(agent).__name__} received rewards, but its Q never changed. The run's policy "
             "is read from Q, so learn into self.Q, or into self.W in a Network."
         )
-    W = Q if agent.features is None else agent.W
-    needs_mask = _find_states_needing_masks(adapter, agent)
-    return _Result(Q, W.copy(), returns, lengths, snapshots, needs_mask)
+    return result
 
 
 def _get_step_size(agent: Agent) -> Any:
@@ -4110,14 +4176,10 @@ def _get_step_size(agent: Agent) -> Any:
 
 
 def _run_episodes(
-    adapter: _EnvAdapter,
-    agent: Agent,
-    episodes: int,
-    snapshot_interval: int | None,
-    watch: Watch | None,
-    progress: _Progress,
-) -> tuple[Array, Array, Array, float]:
-    """Run the episodes, and give the returns, lengths, snapshots and largest |reward|."""
+    adapter: _EnvAdapter, agent: Agent, history: _History, watch: Watch | None, progress: _Progress
+) -> float:
+    """Run episodes until `history` is full, and return the largest |reward|."""
+    episodes = len(history.returns)
     first_episode = agent.episode
     env_seed = agent.seed
     if first_episode > 0:  # a resumed run must not repeat the environment's earlier draws
@@ -4128,23 +4190,18 @@ def _run_episodes(
     if episodes == 0 and type(adapter.base).reset is not gym.Env.reset:
         with suppress(NotImplementedError):
             stepper.reset()
-    returns = np.zeros(episodes)
-    lengths = np.zeros(episodes, int)
-    snapshot_episodes = _list_snapshot_episodes(episodes, snapshot_interval)
-    snapshots = np.zeros((len(snapshot_episodes), *adapter.shape))
+    history.take_snapshot_if_due(agent)
     reset, step = stepper.reset, stepper.step
-    for i in range(episodes + 1):
-        if i in snapshot_episodes:
-            snapshots[snapshot_episodes.index(i)] = _apply_mask(agent.Q, agent.available)
-        if i == episodes:
-            break
-        returns[i], lengths[i] = _run_episode(agent, reset, step, adapter.step_limit, watch)
-        if not adapter.has_step_limit and lengths[i] == adapter.step_limit:
+    for episode in range(first_episode, first_episode + episodes):
+        total_reward, length = _run_episode(agent, reset, step, adapter.step_limit, watch)
+        if not adapter.has_step_limit and length == adapter.step_limit:
             raise ValueError(f"an episode reached {adapter.step_limit:,} steps: give max_steps")
-        if agent.episode == first_episode + i:
+        if agent.episode == episode:
             raise TypeError(f"{type(agent).__name__} must call super().end_episode()")
+        history.add_episode(total_reward, length)
+        history.take_snapshot_if_due(agent)
         progress.add(1)
-    return returns, lengths, snapshots, stepper.max_abs_reward
+    return stepper.max_abs_reward
 
 
 def _check_divergence(agent: Agent, Q: Array, max_abs_reward: float) -> None:
@@ -4219,6 +4276,7 @@ def evaluate(
         if isinstance(policy, Run):
             seed_axis = policy.Q.shape[:-2]
             Q = _check_array_shape("the run's Q", policy.Q, (*seed_axis, *adapter.shape))
+            _check_finite_run(Q)
             policy = _select_best_available(Q, available)
         policy = _check_policy(policy, available, needs_action)
         policies = policy.reshape(-1, *adapter.shape)
@@ -4311,7 +4369,9 @@ class _FixedPolicyAgent(Agent):
             self.cumulative_policy[state] = one_hot.cumsum().tolist()
 
     def estimate_score(self, adapter: _EnvAdapter, episodes: int) -> Score:
-        returns, *_ = _run_episodes(adapter, self, episodes, None, None, _Progress())
+        history = _History(episodes, None, adapter.shape)
+        _run_episodes(adapter, self, history, None, _Progress())
+        returns = history.returns
         deviation = returns.std(ddof=1) if episodes > 1 else math.inf
         return Score(returns.mean(), deviation / math.sqrt(episodes))
 
@@ -4340,6 +4400,8 @@ def compute_curve(
 
     The loss can rise while the error falls, because the targets move as values propagate.
 
+    For the run of a `DivergenceError`, a curve ends before its first value that is not finite.
+
     >>> run = train(episodes=100, snapshot_interval=50)
     >>> episodes, errors = compute_curve("FrozenLake-v1", run, "error")
     >>> episodes.tolist(), round(float(errors[0]), 2)
@@ -4358,14 +4420,27 @@ def compute_curve(
     if run._snapshot_interval is None:
         raise ValueError(f"the {name} curve needs snapshots: train with snapshot_interval")
 
-    curve_shape = run.snapshots.shape[:-2]
-    snapshots = run.snapshots.reshape(-1, *run.Q.shape[-2:])
-    if name == "score":
-        values = evaluate(env, replace(run, Q=snapshots), **evaluate_options).mean
+    is_finite = np.isfinite(run.snapshots.max(-1)).all(-1)
+    snapshots = run.snapshots[..., : _count_leading_true(is_finite), :, :]
+    curve_shape = snapshots.shape[:-2]
+    stack = snapshots.reshape(-1, *run.Q.shape[-2:])
+    if len(stack) == 0:  # the agent had overflowed before this run
+        values: Any = []
+    elif name == "score":
+        values = evaluate(env, replace(run, Q=stack), **evaluate_options).mean
     else:
-        values = _compare_with_model(env, snapshots, run._gamma, name)
-    episodes = run._snapshot_interval * np.arange(curve_shape[-1])
-    return episodes, np.reshape(values, curve_shape)
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = _compare_with_model(env, stack, run._gamma, name)
+    values = np.reshape(values, curve_shape)
+    point_count = _count_leading_true(np.isfinite(values))
+    episodes = run._snapshot_interval * np.arange(point_count)
+    return episodes, values[..., :point_count]
+
+
+def _count_leading_true(flags: Array) -> int:
+    """How many of the flags [K] come before the first false one. Flags [N,K] need all N true."""
+    is_true = np.atleast_2d(flags).all(0)
+    return int(np.logical_and.accumulate(is_true).sum())
 
 
 def _smooth_returns(returns: Array) -> tuple[Array, Array]:
@@ -4493,8 +4568,10 @@ def train_configs(
     `train_many`, and apply to every configuration. A setting may be given in only one of the two.
 
     Configurations that differ in gamma, epsilon, the step size or the starting weights share one
-    array loop, which is much faster than separate calls. For model, each gamma has its own loop. If
-    a configuration diverges, the FloatingPointError names it.
+    array loop, which is much faster than separate calls. For model, each gamma has its own loop.
+
+    A configuration in which any seed diverges is left out of the result, and one warning names all
+    of those. The others keep their numbers. If every one diverges, it raises `DivergenceError`.
 
     >>> configs = {lr: {"lr": lr} for lr in [0.1, 0.2]}
     >>> train_configs(configs=configs, seeds=range(3), episodes=10)[0.2].Q.shape
@@ -4521,12 +4598,24 @@ def train_configs(
         _emit_warning(f"the seeds were trained one at a time, because {fallback_reasons[0]}")
 
     results = {trial: result for output in outputs for trial, result in output.results.items()}
-    runs = {}
-    for index, (name, config) in enumerate(zip(configs, job.configs, strict=True)):
-        seed_results = [results[_Trial(index, i)] for i in range(len(seeds))]
+    runs, errors = {}, {}
+    for index, config in enumerate(job.configs):
+        seed_results: list[Any] = [results[_Trial(index, i)] for i in range(len(seeds))]
+        seed_errors = [result for result in seed_results if isinstance(result, DivergenceError)]
+        if seed_errors:
+            errors[config.name] = seed_errors[0]
+            continue
         stacked = _Result(*map(np.array, zip(*seed_results, strict=True)))
-        runs[name] = _make_run(adapter, None, stacked, config.gamma, snapshot_interval)
+        runs[config.name] = _assemble_run(adapter, None, stacked, config.gamma, snapshot_interval)
+    if errors:
+        names = ", ".join(f"configs[{name!r}]" for name in errors)
+        if not runs:
+            raise DivergenceError(f"{names}: {next(iter(errors.values()))}")
+        _emit_warning(f"training diverged, so the result omits {names}")
     return runs
+
+
+_TrialResult = _Result | DivergenceError
 
 
 class _Trial(NamedTuple):
@@ -4545,7 +4634,7 @@ class _Config(NamedTuple):
 
 
 class _GroupOutput(NamedTuple):
-    results: dict[_Trial, _Result]
+    results: dict[_Trial, _TrialResult]
     fallback_reason: str | None  # why the vectorised loop's results were discarded, if they were
 
 
@@ -4617,7 +4706,7 @@ class _Job:
     def train_group(self, trials: list[_Trial], progress: _Progress) -> _GroupOutput:
         """Train the trials by the vectorised loop where possible, or else by the scalar loop."""
         done_before = progress.done
-        results: dict[_Trial, _Result] = {}
+        results: dict[_Trial, _TrialResult] = {}
         fallback_reason = None
         vector_class = self.configs[trials[0].config_index].vector_class
         if vector_class and len(trials) >= _MIN_SEEDS:
@@ -4636,19 +4725,27 @@ class _Job:
         for trial in trials:
             if trial not in results:
                 results[trial] = self.train_scalar(trial, progress)
+            result = results[trial]
+            if isinstance(result, DivergenceError) and len(self.configs) == 1:
+                name = self.configs[0].name  # no run can be returned, so stop at once
+                raise result if name is None else DivergenceError(f"configs[{name!r}]: {result}")
         return _GroupOutput(results, fallback_reason)
 
-    def train_scalar(self, trial: _Trial, progress: _Progress) -> _Result:
-        config = self.configs[trial.config_index]
-        agent = config.make_agent(self.seeds[trial.seed_index])
-        with _name_diverging_config(config):
+    def train_scalar(self, trial: _Trial, progress: _Progress) -> _TrialResult:
+        agent = self.configs[trial.config_index].make_agent(self.seeds[trial.seed_index])
+        try:
             return _train_agent(
                 self.adapter, agent, self.episodes, self.snapshot_interval, None, progress
             )
+        except DivergenceError as error:
+            skipped_episodes = self.episodes - len(error.run.returns)
+            if skipped_episodes:
+                progress.add(skipped_episodes)
+            return DivergenceError(str(error))
 
     def train_vectorised(
         self, vector_class: "type[_VectorSingle]", trials: list[_Trial], progress: _Progress
-    ) -> dict[_Trial, _Result]:
+    ) -> dict[_Trial, _TrialResult]:
         """The results of the trials that the vectorised loop finishes."""
         adapter = self.adapter
         config_indices = [trial.config_index for trial in trials]
@@ -4665,28 +4762,35 @@ class _Job:
             loop.run_episodes(progress)
             Q = agents.compute_Q()
 
-        for config_index, sample in samples.items():
-            largest_sizes = abs(Q[np.equal(config_indices, config_index)]).max(0)
-            with _name_diverging_config(self.configs[config_index]):
-                _check_divergence(sample, largest_sizes, adapter.simulator.max_abs_reward)
         needs_mask = np.zeros(adapter.states.n, bool)  # the simulator's masks are all known
-        return {
-            trial: _Result(
-                Q[i], Q[i], loop.returns[i], loop.lengths[i], loop.snapshots[i], needs_mask
-            )
-            for i, trial in enumerate(trials)
-            if loop.lengths[i, -1] > 0
-        }
+        results: dict[_Trial, _TrialResult] = {}
+        for i in np.flatnonzero(loop.lengths[:, -1]).tolist():
+            history = loop.returns[i], loop.lengths[i], loop.snapshots[i]
+            try:
+                _check_divergence(
+                    samples[config_indices[i]], Q[i], adapter.simulator.max_abs_reward
+                )
+                results[trials[i]] = _Result(Q[i], Q[i], *history, needs_mask)
+            except FloatingPointError as error:
+                results[trials[i]] = DivergenceError(str(error))
+        return results
 
-    def matches_scalar_loop(self, results: dict[_Trial, _Result]) -> bool:
+    def matches_scalar_loop(self, results: dict[_Trial, _TrialResult]) -> bool:
         """Train two trials again by the scalar loop, which runs any edit of the agent, and compare.
 
-        They are those with the lowest and highest returns, to cover failures and successes.
+        They are those with the lowest and highest returns, to cover failures and successes. If any
+        trial diverged, one of those is a third.
         """
-        by_return = sorted(results, key=lambda trial: results[trial].returns.sum())
+        total_returns = {
+            trial: result.returns.sum()
+            for trial, result in results.items()
+            if isinstance(result, _Result)
+        }
+        by_return = sorted(total_returns, key=total_returns.__getitem__)
+        diverged = [trial for trial in results if trial not in total_returns]
         return all(
             _is_same_result(results[trial], self.train_scalar(trial, _Progress()))
-            for trial in {by_return[0], by_return[-1]}
+            for trial in {*by_return[:1], *by_return[-1:], *diverged[:1]}
         )
 
 
@@ -4706,19 +4810,11 @@ class _TabulatedSchedule:
         return self.values[episode]
 
 
-@contextmanager
-def _name_diverging_config(config: _Config) -> Iterator[None]:
-    """Add the configuration's name to a FloatingPointError."""
-    try:
-        yield
-    except FloatingPointError as error:
-        if config.name is None:
-            raise
-        raise FloatingPointError(f"configs[{config.name!r}]: {error}") from error
-
-
-def _is_same_result(one: _Result, other: _Result) -> bool:
-    return all(map(np.array_equal, one, other))
+def _is_same_result(one: _TrialResult, other: _TrialResult) -> bool:
+    """Whether two trials gave the same arrays, or both diverged."""
+    if isinstance(one, _Result) and isinstance(other, _Result):
+        return all(map(np.array_equal, one, other))
+    return type(one) is type(other)
 
 
 def _train_in_executor(executor: Executor, job: _Job, progress: _Progress) -> list[_GroupOutput]:
@@ -4727,8 +4823,11 @@ def _train_in_executor(executor: Executor, job: _Job, progress: _Progress) -> li
     groups = job.split_trials(worker_count)
     # This runs before the copies are made. If the environment wrongly keeps state from one seed to
     # the next, the copies then start from a different state, and the check below catches that.
-    last_trial = groups[-1][-1]
-    expected = job.train_scalar(last_trial, _Progress())
+    for config_index in reversed(range(len(job.configs))):
+        checked_trial = _Trial(config_index, len(job.seeds) - 1)
+        expected = job.train_scalar(checked_trial, _Progress())
+        if isinstance(expected, _Result):  # a trial that diverged has no numbers to compare
+            break
     futures: list[Future[Any]] = []
     try:
         for group in groups:
@@ -4740,7 +4839,8 @@ def _train_in_executor(executor: Executor, job: _Job, progress: _Progress) -> li
         for future in futures:
             future.cancel()
     outputs = [future.result() for future in futures]
-    if not _is_same_result(expected, outputs[-1].results[last_trial]):
+    actual = next(out.results[checked_trial] for out in outputs if checked_trial in out.results)
+    if not _is_same_result(expected, actual):
         raise ValueError(
             "the executor's copy of this job gave another result: draw from the environment's "
             "np_random, keep no state in globals or between seeds, or remove executor"
@@ -4936,8 +5036,10 @@ class _VectorSimulator:
         self.draws = _BufferedRandomStreams([np.random.default_rng(seed) for seed in seeds])
         # The outcomes of a state-action pair are consecutive, from `first` to `last`.
         counts = np.bincount(outcomes.pair, minlength=outcomes.available.size)
-        self.first = first = counts.cumsum() - counts
+        first = counts.cumsum() - counts
         self.last = first + counts - 1
+        # A trial that has diverged may take an unavailable action, which must not raise IndexError.
+        self.first = np.minimum(first, len(outcomes.pair) - 1)
         self.max_count = int(counts.max())
         # Sum each pair's probabilities from its own first outcome, to round as one run does.
         self.cumulative = cumulative = outcomes.probability.copy()
@@ -4979,7 +5081,8 @@ def _select_actions(values: Array, epsilon: Array, draw: Array, has_masks: bool)
     N, A = values.shape
     explores = draw < epsilon
     by_action = values.T.copy()  # NumPy compares and reduces long rows much faster than short ones
-    is_best = by_action == np.maximum.reduce(by_action)
+    # Unlike ==, this flags an action in a row with NaN too, so a diverged trial cannot hide a tie.
+    is_best = ~(by_action < np.maximum.reduce(by_action))
     if N < 200:  # where the two ways take about as long
         action: Array = values.argmax(1)
     else:  # this gives the index of the only best action, and ties are replaced below
@@ -5456,6 +5559,7 @@ def _format_table(adapter: _EnvAdapter, Q: Array) -> str:
 _Plottable = Run | Solution | Array | Sequence[Any]
 _PANEL_NAMES = *_CURVE_NAMES, "residual", "map"
 _MAX_BANDS = 8  # with more curves in a panel, bands would hide the lines
+_MAX_DRAWN_VALUE = 1e200  # matplotlib's margins and ticks overflow near the largest float, 1.8e308
 _PANEL_LABELS = {  # the title, and the label of the y axis
     "return": ("Training return", "Return (moving average)"),
     "score": ("Score", "Return of the greedy policy"),
@@ -5477,7 +5581,8 @@ def plot(
     runs    a `Run`, a `Solution`, an array of returns ([episodes] or [seeds,episodes]), or a dict
             of names to any of these
     panels  a list of the names below. By default it has "return" for runs and arrays, "residual"
-            for solutions, and "map" if the environment is a grid that fits every Q.
+            for solutions, and "map" if the environment is a grid that fits every Q, and the first
+            Q is finite.
     ax      your own axes to draw in, or a list with one for each panel
 
     return    a moving average of the training returns, which includes the cost of exploring
@@ -5543,11 +5648,12 @@ def _name_items(runs: Any, shape: tuple[int, int]) -> dict[Any, Any]:
 
 def _select_default_panels(items: dict[Any, Any], grid: _Grid | None) -> list[str]:
     is_solution = [isinstance(item, Solution) for item in items.values()]
-    state_counts = {item.Q.shape[-2] for item in items.values() if isinstance(item, Run | Solution)}
+    tables = [item.Q for item in items.values() if isinstance(item, Run | Solution)]
+    fits_grid = grid is not None and {Q.shape[-2] for Q in tables} == {grid.letters.size}
     is_included = {
         "return": not all(is_solution),
         "residual": any(is_solution),
-        "map": grid is not None and state_counts == {grid.letters.size},
+        "map": fits_grid and _is_finite_table(tables[0]),
     }
     return [panel for panel in is_included if is_included[panel]]
 
@@ -5666,6 +5772,8 @@ def _draw_curves(
         last_episodes += x[-1:].tolist()
         means += mean.tolist()
 
+    if max(means, default=0) > _MAX_DRAWN_VALUE:
+        axes.set_ylim(min(filter(None, means)), _MAX_DRAWN_VALUE)
     title, y_label = _PANEL_LABELS[panel]
     if has_band:
         title += "\n(mean ± 2 standard errors)"
@@ -5715,7 +5823,8 @@ def _draw_value_map(axes: Any, grid: _Grid, Q: Array, title: str) -> None:
     letters = grid.letters
     n_rows, n_columns = shape = letters.shape
     is_nonterminal = ~np.isin(letters, _TERMINAL_LETTERS)
-    V = np.ma.masked_where(~is_nonterminal, Q.max(1).reshape(shape))
+    drawn_values = Q.max(1).clip(-_MAX_DRAWN_VALUE, _MAX_DRAWN_VALUE)
+    V = np.ma.masked_where(~is_nonterminal, drawn_values.reshape(shape))
     image = axes.imshow(V, cmap="summer", interpolation="nearest")  # light enough for black arrows
     colorbar_axes = axes.inset_axes([1.03, 0, 0.04, 1])
     axes.figure.colorbar(image, cax=colorbar_axes, label="State value")

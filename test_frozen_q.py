@@ -7,6 +7,7 @@ import builtins
 import collections
 import copy
 import dataclasses
+import errno
 import functools
 import inspect
 import io
@@ -62,6 +63,7 @@ TAXI, CLIFF = (
 ROWS = ["SFFF", "FHFH", "FFFH", "HFFG"]
 BEST_POLICY = [0, 3, 3, 3, 0, 0, 0, 0, 3, 1, 0, 0, 0, 2, 1, 0]
 BIAS = np.c_[np.identity(16), np.ones(16)]
+ZEROS = np.zeros((16, 4))
 rngs = st.integers(0, 2**32).map(np.random.default_rng)
 
 
@@ -271,6 +273,33 @@ class TransitionRecorder(gym.Wrapper):
         self.log.append((self.state, action, result[1], result[0], result[2]))
         self.state = result[0]
         return result
+
+
+class FailsIfUnpickled:
+    def __reduce__(self):
+        return pytest.fail, ("it unpickled",)
+
+
+def serialise_array(array, save=np.save):
+    save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def make_baird_problem(lr=0.005):
+    """Baird's star, and the settings with which Q-learning diverges on it."""
+    dashed, solid = [(1 / 6, s, 0, False) for s in range(6)], [(1, 6, 0, False)]
+    X = np.c_[np.diag([2] * 6 + [1]), [1] * 6 + [2]]
+    W = np.ones((8, 7))
+    W[6, 0] = 10
+    options = {"features": X, "weights": W, "epsilon": 1, "lr": lr}
+    return fq.mdp([[solid] + [dashed] * 6] * 7), options
+
+
+def catch_divergence(call, *args, **options):
+    with warnings.catch_warnings(), pytest.raises(fq.DivergenceError) as caught:
+        warnings.filterwarnings("ignore", ".*overshoots")
+        call(*args, **options)
+    return caught.value
 
 
 def measure_peak_megabytes(call):
@@ -975,13 +1004,8 @@ def test_single_learns_the_lake_with_a_bias_feature():
 
 @cases("episodes, largest", [(1, 14), (5, 150)])
 def test_single_diverges_on_bairds_star(episodes, largest):
-    dashed, solid = [(1 / 6, s, 0, False) for s in range(6)], [(1, 6, 0, False)]
-    env = fq.mdp([[solid] + [dashed] * 6] * 7)
-    X = np.c_[np.diag([2] * 6 + [1]), [1] * 6 + [2]]
-    W = np.ones((8, 7))
-    W[6, 0] = 10
-    options = {"seeds": range(10), "features": X, "weights": W, "epsilon": 1, "lr": 0.005}
-    runs = fq.train_many(env, "single", episodes=episodes, **options)
+    env, options = make_baird_problem()
+    runs = fq.train_many(env, "single", episodes=episodes, seeds=range(10), **options)
     assert np.median(runs.W.max((1, 2))) == pytest.approx(largest, rel=0.25)
 
 
@@ -1132,6 +1156,377 @@ def test_explain_matches_each_step_of_training(masked, dense):
     options = {"lr": lambda i: 0.2 / (1 + i), "gamma": 0.5, "features": X}
     run = fq.train(env, "single", episodes=5, watch=watch, **options)
     assert len(steps) == run.lengths.sum()
+
+
+# ---- Checkpoints ---------------------------------------------------------------------------------
+
+
+@pytest.fixture
+def checkpoint_path(tmp_path):
+    return tmp_path / "agent.npz"
+
+
+class TraceNetwork(fq.Network):
+    """It has an array, numbers of three types, an assigned epsilon, and draws from `rng`."""
+
+    step_count = 0
+
+    def __init__(self, *shape, **settings):
+        super().__init__(*shape, **settings)
+        self.traces = np.zeros_like(self.W)
+        self.decay = np.float32(0.9)
+        self.label, self.activation, self.unused = "traces", np.tanh, None
+
+    def learn(self, state, action, reward, next_state, terminated):
+        target = fq.td_target(reward, self.values(next_state), terminated, self.gamma)
+        self.traces *= self.decay * self.gamma
+        self.traces[:, action] += self.inputs(state) * self.rng.integers(2, dtype=np.uint32)
+        self.W += self.lr * (target - self.values(state)[action]) * self.traces
+        self.step_count += 1
+        self.decay *= np.float32(1 - 0.1 / self.step_count)
+        self.epsilon *= 0.99
+
+
+def decay_rate(episode):
+    return 0.2 / (1 + episode / 9)
+
+
+SHARED = np.random.default_rng(0).random((4, 3)) / 2
+RESUMED_AGENTS = [
+    *((method, {}) for method in AGENTS),
+    *((method, {"features": SHARED}) for method in (fq.Batch, fq.Sarsa, fq.Double, fq.ModelBased)),
+    (fq.Table, {"epsilon": decay_rate, "alpha": decay_rate}),
+    (fq.Single, {"replay": 2, "freeze": 7, "lr": decay_rate, "features": SHARED}),
+    (fq.Sarsa, {"epsilon": 1}),
+    (fq.ModelBased, {"sweeps": 2}),
+    (TraceNetwork, {"epsilon": 0.5}),
+    (type("WithAttributes", (TraceNetwork,), {"epsilon": 0.5, "gamma": 0.9}), {}),
+]
+
+
+def make_noisy_masked_env():
+    """A real environment of 4 states and 3 actions, with masks and rewards of both signs."""
+    P = [
+        {a: [(0.5, (s + a) % 4, a - 0.7, False), (0.3, 3 - s, -1, False), (0.2, 0, 2, True)]
+         for a in range(3) if a != s}
+        for s in range(4)
+    ]  # fmt: skip
+    return TableEnv(P, 3)
+
+
+def resume_agent(index, path):
+    method, options = RESUMED_AGENTS[index]
+    agent = method(4, 3, **options)
+    agent.load_checkpoint(path)
+    return agent
+
+
+def resume_training(index, path):
+    run = fq.train(make_noisy_masked_env(), resume_agent(index, path), episodes=10)
+    return run.W, run.returns
+
+
+def test_checkpoint_continues_exactly_in_another_process(executor, checkpoint_path):
+    for index, (method, options) in enumerate(RESUMED_AGENTS):
+        agent = fq.train(make_noisy_masked_env(), method, episodes=10, seed=2**70, **options).agent
+        agent.save_checkpoint(checkpoint_path)
+        W, returns = executor.submit(resume_training, index, checkpoint_path).result()
+        expected = fq.train(make_noisy_masked_env(), agent, episodes=10)
+        assert_array_equal(W, expected.W)
+        assert_array_equal(returns, expected.returns)
+
+
+def run_events(agent, steps):
+    """Drive an agent on random events. Each depends on the action, and 1 in 9 ends an episode."""
+    actions = []
+    for step in steps:
+        state, next_state = step**2 % 7 % 4, (step + 1) ** 2 % 7 % 4
+        if step == 20:
+            agent.restrict(1, [1, 0, 1])
+        actions.append(action := agent.act(state))
+        agent.learn(state, action, np.float32(math.sin(step * action)), next_state, step % 9 == 8)
+        if step % 9 == 8 and step < 100:  # after that, the task is continuing
+            agent.end_episode()
+    return actions
+
+
+@cases("index", range(len(RESUMED_AGENTS)))
+def test_checkpoint_continues_exactly_from_any_step(index, checkpoint_path, monkeypatch):
+    monkeypatch.setattr(fq, "_REPLAY_CAPACITY", 25)
+    monkeypatch.setattr(fq, "_REPLAN_INTERVAL", 15)
+    method, options = RESUMED_AGENTS[index]
+    uninterrupted, agent = (method(4, 3, seed=5, **options) for _ in range(2))
+    expected_actions, actions = run_events(uninterrupted, range(160)), []
+    interruptions = np.sort(np.random.default_rng(index).choice(160, 5)).tolist()
+    for start, stop in itertools.pairwise([0, *interruptions, 160]):
+        agent.save_checkpoint(checkpoint_path)
+        agent = resume_agent(index, checkpoint_path)
+        actions += run_events(agent, range(start, stop))
+    assert actions == expected_actions
+    assert_array_equal(agent.Q, uninterrupted.Q)
+    assert_array_equal(agent.values(0), uninterrupted.values(0))
+
+
+def test_checkpoint_leaves_the_saved_agent_alone_and_rolls_it_back(checkpoint_path):
+    agent, unsaved = (fq.train(episodes=9, replay=1).agent for _ in range(2))
+    agent.save_checkpoint(checkpoint_path)
+    expected = fq.train(LAKE, unsaved, episodes=9)
+    assert_same_run(fq.train(LAKE, agent, episodes=9), expected)
+    agent.load_checkpoint(checkpoint_path)
+    assert_same_run(fq.train(LAKE, agent, episodes=9), expected)
+
+
+def test_checkpoint_keeps_which_masks_are_known(checkpoint_path):
+    env = make_masked_corridor()
+    run = fq.train(env, episodes=2, max_steps=3)
+    run.agent.save_checkpoint(checkpoint_path)
+    (agent := fq.Single(12, 3)).load_checkpoint(checkpoint_path)
+    loaded = fq.train(env, agent, episodes=0)
+    assert [loaded.act(s) for s in range(4)] == [run.act(s) for s in range(4)]
+    with pytest.raises(ValueError, match="action_mask"):
+        loaded.act(5)
+
+
+@cases("method", fq.METHODS.values())
+def test_checkpoint_adds_its_masks_to_those_already_set(method, checkpoint_path):
+    saved, agent = method(2, 3), method(2, 3)
+    saved.restrict(0, [1, 1, 0])
+    saved.learn(1, 0, 1.0, 0, False)
+    saved.save_checkpoint(checkpoint_path)
+    only_action = 1 - saved.act(0)
+    agent.restrict(0, [only_action == 0, only_action == 1, True])
+    agent.load_checkpoint(checkpoint_path)
+    assert agent.act(0) == only_action
+    assert np.isfinite(agent.Q).sum(1).tolist() == [1, 3]
+
+
+def test_checkpoint_gives_current_weights_to_an_agent_that_adds_freeze(checkpoint_path):
+    saved = fq.Single(2, 1, weights=[[0], [0]], lr=0.5)
+    saved.learn(1, 0, 8.0, 1, True)
+    saved.save_checkpoint(checkpoint_path)
+    agent = fq.Single(2, 1, lr=0.5, freeze=1000)
+    agent.load_checkpoint(checkpoint_path)
+    agent.learn(0, 0, 0.0, 1, False)
+    assert agent.Q[0, 0] == 0.99 * 8
+
+
+@cases("method", [fq.Table, type("WithAttribute", (fq.Table,), {"epsilon": 0.5, "alpha": 0.1})])
+def test_checkpoint_restores_an_assigned_rate_unless_the_setting_differs(method, checkpoint_path):
+    saved = method(1, 1, epsilon=0.5, alpha=0.1)
+    saved.epsilon *= 0.5
+    saved.save_checkpoint(checkpoint_path)
+    for epsilon, expected in (0.5, 0.25), (None, 0.25), (0, 0):
+        agent = method(1, 1, epsilon=epsilon, alpha=0.3)
+        agent.load_checkpoint(checkpoint_path)
+        assert (agent.epsilon, agent.alpha) == (expected, 0.3)
+
+
+def test_checkpoint_keeps_the_types_of_a_subclasss_attributes(checkpoint_path):
+    class WithSlots(fq.Table):
+        __slots__ = ("count",)
+
+    values = {"count": 3, "file": True, "model": 0.5, "small": np.int8(2), "log": np.ones((0, 2))}
+    saved, agent = WithSlots(1, 1), WithSlots(1, 1)
+    for name, value in values.items():
+        setattr(saved, name, value)
+        setattr(agent, name, 9)
+    saved.save_checkpoint(checkpoint_path)
+    agent.load_checkpoint(checkpoint_path)
+    for name, value in values.items():
+        assert repr(getattr(agent, name)) == repr(value)
+
+
+def test_checkpoint_warns_once_of_the_attributes_that_it_omits(checkpoint_path):
+    agent = TraceNetwork(2, 2)
+    agent.log, agent.model, agent.noise = [], fq.Model(2, 2), np.random.default_rng(0)
+    agent.objects, agent.rng = np.array([FailsIfUnpickled()]), np.random.RandomState(0)
+    with pytest.warns(UserWarning, match=": log, model, noise, objects, rng$") as caught:
+        agent.save_checkpoint(checkpoint_path)
+    assert [warning.filename for warning in caught] == [__file__]
+    TraceNetwork(2, 2).load_checkpoint(checkpoint_path)
+
+
+def test_checkpoint_keeps_the_divergence_bound(checkpoint_path):
+    env = fq.mdp([[[(1, 1, 0, False)]], [[(1, 1, 0, True)]]], max_steps=1)  # w -> 2w
+    make_agent = functools.partial(fq.Single, 2, 1, features=[[1], [2]], weights=[[1]], lr=0.1)
+    make_agent().save_checkpoint(checkpoint_path)
+    with pytest.raises(fq.DivergenceError):
+        for _ in range(20):
+            (agent := make_agent()).load_checkpoint(checkpoint_path)
+            fq.train(env, agent, episodes=10).agent.save_checkpoint(checkpoint_path)
+
+
+@cases("fault", ["NaN", "-inf", "too large", "overflow", "frozen NaN", "full disk", "interrupt"])
+def test_checkpoint_keeps_the_old_file_if_saving_fails(fault, checkpoint_path, monkeypatch):
+    def fail_to_sync(descriptor):
+        raise KeyboardInterrupt if fault == "interrupt" else OSError(errno.ENOSPC, "No space")
+
+    env, options = make_baird_problem(0.02)
+    agent = fq.Single(7, 7, **options)
+    agent.save_checkpoint(checkpoint_path)
+    old_content = checkpoint_path.read_bytes()
+    expected_error = {"full disk": OSError, "interrupt": KeyboardInterrupt}.get(fault, ValueError)
+    if fault == "too large":
+        catch_divergence(fq.train, env, agent, episodes=6)
+    elif fault == "frozen NaN":
+        agent.freeze, agent._frozen_W = 2, agent.W * np.nan
+    elif fault == "-inf":
+        (agent := fq.Single(7, 7)).W[0, 0] = -np.inf
+    elif expected_error is ValueError:
+        agent.W[0, 0] = {"NaN": np.nan, "overflow": 1e308}[fault]
+    else:
+        monkeypatch.setattr(os, "fsync", fail_to_sync)
+    with pytest.raises(expected_error, match=None if fault == "interrupt" else "agent.npz"):
+        agent.save_checkpoint(checkpoint_path)
+    assert [path.read_bytes() for path in checkpoint_path.parent.iterdir()] == [old_content]
+
+
+def assert_load_fails(agent, path, cause):
+    before = pickle.dumps(agent)
+    with pytest.raises(ValueError, match=rf"{path.name}.*{cause}"):
+        agent.load_checkpoint(path)
+    assert pickle.dumps(agent) == before
+
+
+@cases(
+    "agent, cause",
+    [
+        (fq.Batch(2, 2), "class is Single.*Batch"),
+        (DiscardsKeywords(2, 2), "class is Single.*DiscardsKeywords"),
+        (fq.Single(3, 2), r"shape is \(2, 2\).*\(3, 2\)"),
+        (fq.Single(2, 2, features=np.ones((2, 5))), "feature count is 2.*5"),
+        (fq.Single(2, 2, gamma=0.5), r"gamma is 0\.99.*0\.5"),
+        (fq.Single(2, 2, weights=[[0, 0], [-np.inf, 0]]), "no action in state 1"),
+    ],
+)
+def test_checkpoint_names_a_mismatch_and_changes_nothing(agent, cause, checkpoint_path):
+    fq.Single(2, 2, weights=[[0, 0], [0, -np.inf]]).save_checkpoint(checkpoint_path)
+    assert_load_fails(agent, checkpoint_path, cause)
+
+
+@cases(
+    "content, cause",
+    [
+        (b"", "not a checkpoint"),
+        (pickle.dumps(FailsIfUnpickled()), "not a checkpoint"),
+        (serialise_array(ZEROS), r"weights=np\.load"),
+        (serialise_array(ZEROS, np.savez), "not a checkpoint.*format"),
+        (serialise_array(np.array([FailsIfUnpickled()]), np.savez), "not a checkpoint"),
+    ],
+    ids=["empty", "a pickle", "weights", "another archive", "objects"],
+)
+def test_checkpoint_rejects_a_file_of_another_kind(content, cause, checkpoint_path):
+    checkpoint_path.write_bytes(content)
+    assert_load_fails(fq.Single(16, 4), checkpoint_path, cause)
+
+
+def test_checkpoint_rejects_a_truncated_or_damaged_file(checkpoint_path):
+    fq.Table(2000, 1, weights=np.full((2000, 1), 7.0)).save_checkpoint(checkpoint_path)
+    content = checkpoint_path.read_bytes()
+    damaged = [content[:length] for length in (2, 100, len(content) // 2, len(content) - 1)]
+    damaged.append(content.replace(np.float64(7).tobytes(), np.float64(8).tobytes(), 1))
+    damaged.append(
+        content.replace(
+            b"<f8', 'fortran_order': False, 'shape': (2000",
+            b"<f2', 'fortran_order': False, 'shape': (2000",
+        )
+    )
+    for each in damaged:
+        checkpoint_path.write_bytes(each)
+        assert_load_fails(fq.Table(2000, 1), checkpoint_path, "truncated or damaged")
+
+
+# Format 3, written out. Users have stored such files, so never edit these arrays.
+STORED_RNG = (
+    '{"bit_generator": "PCG64", "state": {"state": 12345678901234567890123456789012345678, '
+    '"inc": %d}, "has_uint32": 0, "uinteger": 0}'
+)
+STORED_AGENT = {
+    "format": 3,
+    "gamma": 0.5,
+    "weights": [[1.0, 2.0], [4.0, 3.0]],
+    "available": [[True, True], [True, False]],
+    "visited_states": [0, 1],
+    "has_received_mask": True,
+    "episode": 7,
+    "seed": "1180591620717411303424",
+    "acting_rng": STORED_RNG % 3,
+    "learning_rng": STORED_RNG % 5,
+    "value_scale": 2.0,
+    "value_size": 4.0,
+}
+STORED_SINGLE = {
+    "step_count": 5,
+    "frozen_weights": [[0.0, 0.0], [8.0, 9.0]],
+    "replay_buffer": [[1.0, 0.0, 6.0, 0.0, 1.0]],
+}
+STORED_MODEL = {
+    "visits": [[2.0, 0.0], [1.0, 0.0]],
+    "rewards": [[3.0, 0.0], [6.0, -np.inf]],
+    "nonterminal_counts": [[0.0, 0.0, 1.0, 2.0]],
+    "terminal_counts": [[1.0, 0.0, 0.0, 1.0]],
+    "reward_sums": [[0.0, 0.0, 1.0, 3.0], [1.0, 0.0, 0.0, 6.0]],
+}
+STORED_PLAN = {
+    "weights": [[1.0, 2.0], [4.0, -np.inf]],
+    "optimistic_V": [2.0, 4.0],
+    "visits_for_replan": [[2.2, 0.0], [1.1, 0.0]],
+    "steps_until_replan": 9,
+    "max_abs_reward": 6.0,
+    "max_abs_step_reward": 2.0,
+    "max_step_reward": 1.5,
+}
+STORED_TABLE = {"weights": [[1.0, 2.0], [4.0, -np.inf]], "alpha": 0.25, "initial_alpha": 0.8}
+# The class, its settings, its keys, and Q[:, 0] after one more transition.
+STORED_CHECKPOINTS = [
+    (fq.Table, {}, STORED_TABLE, [2, 4]),
+    (fq.Single, {"freeze": 9, "lr": 0.5}, STORED_SINGLE, [7, 4]),
+    (fq.Batch, {"freeze": 9, "lr": 0.5, "replay": 9}, STORED_SINGLE, [7, 6]),
+    (fq.Sarsa, {"lr": 0.5}, {"next_action": [[0, 0]]}, [5, 4]),
+    (fq.Double, {"lr": 0.5}, {"second_weights": [[1.0, 0.0], [4.0, 0.0]]}, [3, 4]),
+    (fq.ModelBased, {"lr": 0.5}, STORED_MODEL, [4, 6]),
+    (fq.Optimistic, {}, STORED_MODEL | STORED_PLAN, [5, 6]),
+    (type("Mine", (fq.Table,), {}), {}, STORED_TABLE | {"attribute.visits": [1, 2]}, [2, 4]),
+]
+
+
+@cases("method, options, own_arrays, expected", STORED_CHECKPOINTS)
+def test_checkpoint_opens_format_3_whole(method, options, own_arrays, expected, checkpoint_path):
+    stored = STORED_AGENT | own_arrays | {"class": method.__name__}
+    np.savez(checkpoint_path, **stored)
+    agent = method(2, 2, gamma=0.5, **options)
+    agent.load_checkpoint(checkpoint_path)
+    assert (agent.episode, agent.seed) == (7, 2**70)
+    agent.save_checkpoint(checkpoint_path)
+    with np.load(checkpoint_path) as saved:
+        assert set(saved) == set(stored)
+        for key, value in stored.items():
+            assert_array_equal(saved[key], value, key)
+            assert re.sub(r"\..*|(?<=initial_).*", "", key) in fq.Agent.save_checkpoint.__doc__
+    agent.learn(0, 0, 3.0, 1, False)
+    assert_allclose(agent.Q[:, 0], expected)
+    assert agent.Q[1, 1] == -np.inf
+
+
+@cases(
+    "index, key, invalid, cause",
+    [
+        (0, "format", 4, "format 4.*format 3"),
+        (0, "weights", [[np.nan, 0], [0, 0]], "weights"),
+        (0, "alpha", -1, "alpha"),
+        (1, "replay_buffer", [[9, 0, 0, 0, 0]], "state"),
+        (3, "next_action", [[0, 2]], "next_action"),
+        (4, "second_weights", [0, 0], "second_weights"),
+        (5, "terminal_counts", [[0, 0, -1, 1]], "terminal_counts"),
+        (6, "episode", -1, "episode"),
+    ],
+)
+def test_checkpoint_names_an_invalid_array(index, key, invalid, cause, checkpoint_path):
+    method, options, own_arrays, _ = STORED_CHECKPOINTS[index]
+    np.savez(
+        checkpoint_path, **STORED_AGENT | own_arrays | {"class": method.__name__, key: invalid}
+    )
+    assert_load_fails(method(2, 2, gamma=0.5, **options), checkpoint_path, cause)
 
 
 # ==== Part 3. Environments ====
@@ -2831,6 +3226,52 @@ def test_train_reports_divergence_that_builds_up_over_many_calls():
             fq.train(env, agent, episodes=1)
 
 
+def test_divergence_error_has_the_run_so_far_and_can_be_pickled():
+    env, options = make_baird_problem(0.02)
+    schedule = {"epsilon": lambda i: 1, "snapshot_interval": 2}
+    error = catch_divergence(fq.train, env, episodes=6, **options | schedule)
+    copied = pickle.loads(pickle.dumps(error))
+    assert isinstance(copied, FloatingPointError)
+    assert str(copied) == str(error)
+    assert copied.run.agent is None
+    assert copied.run.lengths.tolist() == [1000] * 6
+    assert_array_equal(copied.run.snapshots[1], fq.train(env, episodes=2, **options).Q)
+    assert_array_equal(copied.run.snapshots[3], copied.run.Q)
+    assert catch_divergence(fq.train_many, env, seeds=[0], episodes=6, **options).run is None
+
+
+@cases("sign", [1, -1])
+def test_divergence_error_gives_curves_and_plots_as_far_as_they_are_finite(sign):
+    class Overflowing(fq.Table):
+        def learn(self, *transition):
+            self.Q[0, 0] = sign * np.float64(10) ** (51 * (self.episode + 1))
+
+    env = fq.lake("SG", slippery=False, max_steps=1)
+    run = catch_divergence(
+        fq.train, env, Overflowing, episodes=9, epsilon=1, snapshot_interval=1
+    ).run
+    assert len(run.returns) == (7 if sign == 1 else 9)
+    assert len(run.snapshots) == len(run.returns) + 1
+    assert fq.compute_curve(env, run, "score")[0].tolist() == list(range(7))
+    assert fq.compute_curve(env, run, "error")[0].tolist() == list(range(4))
+    assert [axes.get_title() for axes in fq.plot(env, run).axes] == ["Training return"]
+    fq.plot(env, run, panels="loss").savefig(io.BytesIO(), dpi=20)
+    for call in functools.partial(fq.evaluate, env, run), functools.partial(run.act, 0):
+        with pytest.raises(ValueError, match="diverged"):
+            call()
+
+
+def test_divergence_error_in_the_first_episode_has_only_the_first_snapshot():
+    env, options = make_baird_problem(5)
+    with pytest.warns(UserWarning, match="overshoots"):
+        agent = fq.Single(7, 7, **options)
+    for point_count in 1, 0:  # the second call starts from values that have overflowed
+        run = catch_divergence(fq.train, env, agent, snapshot_interval=1).run
+        assert len(run.returns) == 0
+        (axes,) = fq.plot(env, run, panels="error").axes
+        assert len(axes.lines[0].get_xdata()) == point_count
+
+
 @cases("method", ["table", "single"])
 def test_train_remembers_large_rewards_in_a_call_that_sees_none(method):
     env = gym.Wrapper(fq.mdp([[[(0.5, 0, 1e7, True), (0.5, 0, 0, True)]]]))
@@ -3416,11 +3857,48 @@ def test_train_configs_calls_a_shared_schedule_once_for_each_episode():
     assert calls == [0, 1, 2]
 
 
-@cases("seed_count", [1, 8])
-def test_train_configs_names_a_configuration_that_diverges(seed_count):
-    configs = {"stable": {"lr": 0.1}, "unstable": {"lr": 5}}
-    with pytest.warns(UserWarning, match="lr"), pytest.raises(FloatingPointError, match="unstable"):
-        fq.train_configs(configs=configs, seeds=range(seed_count), episodes=60)
+def assert_omits_unstable_configs(env, method, seed_count, episodes=12, **options):
+    """A step size of 1e30 overflows to NaN, and one of 5 stays finite. Zeros make actions tie."""
+    name = "alpha" if method == "table" else "lr"
+    configs = {size: {name: size} for size in (1e30, 0.1, 5, 0.2, 1e200)}
+    weights = fq.train(env, RandomStepTable, episodes=0).W
+    shared = {"seeds": range(seed_count), "episodes": episodes, "weights": weights, "epsilon": 0.2}
+    with pytest.warns(UserWarning) as caught:
+        runs = fq.train_configs(env, method, configs=configs, **shared, **options)
+    (message,) = (str(each.message) for each in caught if "overshoots" not in str(each.message))
+    assert re.findall(r"configs\[(.*?)\]", message) == ["1e+30", "5", "1e+200"]
+    assert list(runs) == [0.1, 0.2]
+    for size, run in runs.items():
+        assert_same_run(run, fq.train_many(env, method, **shared, **configs[size]))
+
+
+@cases("method", VECTORISED)
+@cases("is_masked", [False, True])
+def test_train_configs_omits_the_configurations_that_diverge(method, is_masked, capsys):
+    env = make_random_mdp(np.random.default_rng(12), is_masked)
+    assert_omits_unstable_configs(env, method, 4, episodes=20, progress=True)
+    assert capsys.readouterr().err.endswith("400 of 400\n")
+
+
+def test_train_configs_shares_a_large_loop_with_configurations_that_diverge(scalar_episodes):
+    assert_omits_unstable_configs(fq.mdp(make_masked_table(), max_steps=5), "single", 50)
+    assert len(scalar_episodes) < 12 * 20
+
+
+def test_train_configs_omits_a_diverging_configuration_in_an_executor(executor):
+    env = fq.mdp(make_masked_table(), max_steps=5)
+    assert_omits_unstable_configs(env, "single", 8, executor=executor)
+    assert_omits_unstable_configs(gym.Wrapper(env), "single", 2, executor=executor)
+    error = catch_divergence(fq.train_many, env, seeds=[0, 1], lr=1e30, executor=executor)
+    assert error.run is None
+
+
+@cases("step_sizes", [[5], [5, 6]])
+def test_train_configs_raises_if_every_configuration_diverges(step_sizes):
+    configs = {lr: {"lr": lr} for lr in step_sizes}
+    error = catch_divergence(fq.train_configs, configs=configs, seeds=[0], episodes=60)
+    assert re.findall(r"configs\[(.*?)\]", str(error)) == list(map(str, step_sizes))
+    assert error.run is None
 
 
 @cases(
@@ -3462,6 +3940,7 @@ def test_train_many_calls_a_schedule_once_for_each_episode(seed_count):
     assert next(powers) == 0.9**21
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
 def test_train_many_reports_divergence_when_vectorised():
     env = fq.mdp([[[(0.05, 0, -1e308, False), (0.95, 0, 0, True)]]])
     with pytest.raises(FloatingPointError):
@@ -3480,7 +3959,9 @@ def test_train_many_bounds_its_memory_by_grouping_seeds():
 def executor(request):
     if request.param not in multiprocessing.get_all_start_methods():
         pytest.skip(f"this system cannot {request.param}")
-    with ProcessPoolExecutor(2, multiprocessing.get_context(request.param)) as pool:
+    context = multiprocessing.get_context(request.param)
+    # A forked worker would otherwise inherit the filters that turn warnings into errors.
+    with ProcessPoolExecutor(2, context, warnings.resetwarnings) as pool:
         list(pool.map(abs, range(4)))  # so that the workers start before any test sets a global
         yield pool
 
@@ -3855,10 +4336,11 @@ def test_main_respects_masks(capsys, monkeypatch, tmp_path):
         ("--explain --freeze 5", "--explain"),
         ("--episodes many", "--episodes"),
         ("--load nowhere.npy", "nowhere.npy"),
-        ("--load nowhere.npy --method optimistic", "--load"),
+        ("--load LICENSE --method optimistic", "--load"),
     ],
 )
-def test_main_reports_a_usage_error_in_one_line(line, cause, capsys):
+def test_main_reports_a_usage_error_in_one_line(line, cause, capsys, monkeypatch):
+    monkeypatch.chdir(HERE)
     assert cause in get_error_line(capsys, *line.split())
 
 
@@ -3874,6 +4356,33 @@ def test_main_saves_and_loads_weights(tmp_path, capsys):
     assert (loaded["policy"], loaded["score"]) == (trained["policy"], trained["score"])
 
 
+@cases("method, seed_flags, seed", [("table", [], None), ("optimistic", ["--seed", 8], 8)])
+def test_main_resumes_from_a_checkpoint_under_any_name(method, seed_flags, seed, tmp_path, capsys):
+    command = "--method", method, "--episodes", 30, "--save", tmp_path / "agent.NPZ"
+    run_cli(capsys, *command, "--seed", 3)
+    (tmp_path / "agent.NPZ").rename(tmp_path / "renamed.npy")
+    run_cli(capsys, *command, *seed_flags, "--load", tmp_path / "renamed.npy")
+    agent = fq.train(LAKE, method, episodes=30, seed=3).agent
+    fq.train(LAKE, agent, episodes=30, seed=seed)
+    (resumed := fq.METHODS[method](16, 4)).load_checkpoint(tmp_path / "agent.NPZ")
+    assert_same_run(*(fq.train(LAKE, each, episodes=9) for each in (agent, resumed)))
+
+
+@cases(
+    "agent, suggestion",
+    [
+        (fq.ModelBased(16, 4), "--method model"),
+        (fq.Single(16, 4, gamma=0.5), "--gamma 0.5"),
+        (fq.Single(64, 4), "--map"),
+        (fq.Single(16, 4, features=BIAS), "Python"),
+        (RandomStepTable(16, 4), "Python"),
+    ],
+)
+def test_main_names_the_flag_that_a_checkpoint_needs(agent, suggestion, checkpoint_path, capsys):
+    agent.save_checkpoint(checkpoint_path)
+    assert suggestion in get_error_line(capsys, "--load", checkpoint_path)
+
+
 @cases("path", ["", "/no/W.npy", "/new/", "/" + "W" * 300, "/map"])
 def test_main_checks_the_path_of_the_weights_before_training(path, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(fq, "train", lambda *args, **options: pytest.fail("it trained"))
@@ -3883,31 +4392,19 @@ def test_main_checks_the_path_of_the_weights_before_training(path, tmp_path, cap
     )
 
 
-def test_main_keeps_the_old_file_if_the_disk_fills(tmp_path):
+@cases("name", ["W.npy", "agent.npz"])
+def test_main_keeps_the_old_file_if_the_disk_fills(name, tmp_path):
     pytest.importorskip("resource")
-    (path := tmp_path / "W.npy").write_text("old")
+    (path := tmp_path / name).write_text("old")
     # Python ignores SIGXFSZ, so a write past this limit fails as it would on a full disk.
     code = (
         "import resource, frozen_q; "
         "resource.setrlimit(resource.RLIMIT_FSIZE, (512, 512)); frozen_q.main()"
     )
     process = start_python("-c", code, "--episodes=1", "--save", path)
-    assert b"--save" in process.communicate()[1]
+    assert name.encode() in process.communicate()[1]
     assert process.returncode == 2
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
-
-
-class FailsIfUnpickled:
-    def __reduce__(self):
-        return pytest.fail, ("it unpickled",)
-
-
-def serialise_array(array, save=np.save):
-    save(file := io.BytesIO(), array)
-    return file.getvalue()
-
-
-ZEROS = np.zeros((16, 4))
 
 
 INVALID_FILES = {
@@ -3933,12 +4430,13 @@ def test_main_names_an_invalid_weights_file_and_never_unpickles_it(kind, tmp_pat
 
 
 @cases("masked_pairs", [[], [(0, 1), (9, 3)]], ids=["format 1", "format 2"])
-def test_main_loads_the_weights_of_every_release(masked_pairs, tmp_path, capsys):
+@cases("name", ["old.npy", "old.npz"])
+def test_main_loads_the_weights_of_every_release(name, masked_pairs, tmp_path, capsys):
     W = np.random.default_rng(0).normal(size=(16, 4))
     for pair in masked_pairs:
         W[pair] = -np.inf
-    np.save(tmp_path / "old.npy", W)
-    run_cli(capsys, "--load", tmp_path / "old.npy", "--episodes", 0, "--save", tmp_path / "new.npy")
+    (tmp_path / name).write_bytes(serialise_array(W))
+    run_cli(capsys, "--load", tmp_path / name, "--episodes", 0, "--save", tmp_path / "new.npy")
     assert_array_equal(np.load(tmp_path / "new.npy"), W)
 
 
@@ -4121,7 +4619,9 @@ def test_module_cut_after_any_part_has_no_undefined_name(part_count, monkeypatch
 
 
 @cases("part_count", [1, 2])
-def test_module_cut_after_the_core_or_the_agents_needs_no_gymnasium(part_count, monkeypatch):
+def test_module_cut_after_the_core_or_the_agents_needs_no_gymnasium(
+    part_count, monkeypatch, checkpoint_path
+):
     for name in [*sys.modules]:
         if name.partition(".")[0] in ("gymnasium", "matplotlib"):
             monkeypatch.setitem(sys.modules, name, None)
@@ -4133,6 +4633,9 @@ def test_module_cut_after_the_core_or_the_agents_needs_no_gymnasium(part_count, 
         agent = module.Single(2, 2, weights=W, epsilon=0)
         agent.learn(0, agent.act(0), 1.0, 1, True)
         assert agent.Q[0, 1] == pytest.approx(0.36)
+        agent.save_checkpoint(checkpoint_path)
+        (loaded := module.Single(2, 2)).load_checkpoint(checkpoint_path)
+        assert_array_equal(loaded.Q, agent.Q)
     with pytest.raises(ImportError, match="gymnasium"):
         load_source(cut_source(3), monkeypatch)
 
