@@ -4254,7 +4254,11 @@ def evaluate(
 
     The score is exact if the environment can be simulated (see `train`), whatever its render mode.
     Otherwise it is the mean of `episodes` real episodes. Those depend on `seed`, but are
-    independent of the episodes that `train` runs with any seed.
+    independent of the episodes that `train` runs with any seed, and of those of the other policies.
+
+    It restores the environment's `np_random`, so your own loop may call it between episodes. An
+    environment that has a generator of its own, or that keeps other state from one episode to the
+    next, needs a separate copy for scoring.
 
     Like `train`, it ignores Taxi's action mask. So `run.act` with that mask can score higher.
 
@@ -4288,8 +4292,8 @@ def evaluate(
         else:
             each_Q = repeat(None) if Q is None else Q.reshape(policies.shape)
             # `train` calls env.reset(seed=seed), so the same call here would replay its episodes.
-            evaluation_seed = int(_make_rng(seed, "evaluation").integers(2**31))
-            agents = map(_FixedPolicyAgent, policies, each_Q, repeat(evaluation_seed))
+            policy_seeds = _make_rng(seed, "evaluation").integers(2**31, size=len(policies))
+            agents = map(_FixedPolicyAgent, policies, each_Q, policy_seeds.tolist())
             scores = [agent.estimate_score(adapter, episodes) for agent in agents]
             mean, stderr = np.transpose(scores)
     is_stack = policy.ndim == 3
@@ -4370,10 +4374,23 @@ class _FixedPolicyAgent(Agent):
 
     def estimate_score(self, adapter: _EnvAdapter, episodes: int) -> Score:
         history = _History(episodes, None, adapter.shape)
-        _run_episodes(adapter, self, history, None, _Progress())
+        with _use_separate_generator(adapter.base, self.seed):
+            _run_episodes(adapter, self, history, None, _Progress())
         returns = history.returns
         deviation = returns.std(ddof=1) if episodes > 1 else math.inf
         return Score(returns.mean(), deviation / math.sqrt(episodes))
+
+
+@contextmanager
+def _use_separate_generator(base: Env, seed: int) -> Iterator[None]:
+    """Replace an environment's `np_random` for a `with` block, and then put the original back."""
+    # The public properties would create a generator if there is none, and cannot restore its seed.
+    original = base._np_random, base._np_random_seed
+    base.np_random = np.random.default_rng(seed)  # in case `reset` ignores its seed
+    try:
+        yield
+    finally:
+        base._np_random, base._np_random_seed = original
 
 
 # ---- Curves --------------------------------------------------------------------------------------
