@@ -23,7 +23,6 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache, lru_cache, partial
 from importlib import metadata, util
 from itertools import groupby, product
@@ -72,8 +71,7 @@ def train_method(method: Any, env: Env, episodes: int, seeds: range, **settings:
 
 def train_function(function: Function, env: Env, episodes: int, seeds: range, **_: Any) -> fq.Run:
     """Call a function for each seed. Its run has total `lengths`, and no returns or snapshots."""
-    blank_run = get_untrained_run(env)
-    shape = blank_run.Q.shape
+    shape = get_untrained_run(env).Q.shape
     Q_by_seed, steps_by_seed = [], []
     for seed in seeds:
         match function(env, episodes, seed):
@@ -84,7 +82,7 @@ def train_function(function: Function, env: Env, episodes: int, seeds: range, **
                 steps_by_seed.append([steps])
             case _:
                 raise UsageError(f"--mine must return Q, shaped {shape} with no NaN, and its steps")
-    return replace(blank_run, Q=np.array(Q_by_seed), lengths=np.array(steps_by_seed))
+    return fq.make_run(env, Q_by_seed, lengths=steps_by_seed)
 
 
 def train_wrapped(wrapper: Any, learner: Learner, env: Env, *args: Any, **options: Any) -> fq.Run:
@@ -253,15 +251,10 @@ def score_policies(env: Env, Q: Array, episodes: int) -> Array:
     """The scores and the sampling errors, [2,N], of the greedy policies of Q [N,S,A].
 
     Where scores are sampled, each policy runs for half of `episodes`, its share of the training. So
-    scoring takes less time than training. Each has its own seed, so that the errors average out.
+    scoring takes less time than training.
     """
-    blank_run = get_untrained_run(env)
-    if blank_run.simulated:
-        return np.array(fq.evaluate(env, replace(blank_run, Q=Q)))
     sample_size = compute_sample_size(episodes)
-    runs = (replace(blank_run, Q=values) for values in Q)
-    scores = [fq.evaluate(env, run, episodes=sample_size, seed=i) for i, run in enumerate(runs)]
-    return np.transpose(scores)
+    return np.array(fq.evaluate(env, fq.make_run(env, Q), episodes=sample_size))
 
 
 def compute_mean_sampling_error(sampling_errors: Array) -> float:
@@ -475,7 +468,7 @@ def train_grid(is_one_call: bool, env: Env, episodes: int, seeds: range) -> fq.R
     else:
         runs = [fq.train_many(env, **options, **config) for config in CONFIGS.values()]
     Q = np.concatenate([run.Q for run in runs])
-    return replace(runs[0], Q=Q, lengths=np.concatenate([run.lengths for run in runs]))
+    return fq.make_run(env, Q, lengths=np.concatenate([run.lengths for run in runs]))
 
 
 def run_many_benchmark(env: Env, args: Options) -> Rows:

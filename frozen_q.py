@@ -150,15 +150,15 @@ def td_target(
 ) -> Any:
     """The temporal-difference (TD) target: r + gamma max Q[s'], or r alone if `terminated`.
 
-    `next_values` is the row Q[s'], [A]. To use some other value v, pass [v], whose maximum is v.
+    `next_values` is the row Q[s'], [A]. For SARSA, pass a row of one value, [Q[s',a']].
     A time limit (gymnasium's `truncated`) ends an episode too, but it is not termination.
 
     >>> td_target(1.0, [2.0, 4.0], False, gamma=0.5), td_target(1.0, [2.0, 4.0], True)
     (3.0, 1.0)
     """
     reward, next_values, terminated = _check_td_arguments(reward, next_values, terminated, gamma)
-    if next_values.ndim == 1:  # one transition
-        future: Any = 0.0 if terminated else max(next_values.tolist())
+    if next_values.ndim == 1:  # one transition; the item at `argmax` is faster to get than `max`
+        future: Any = 0.0 if terminated else next_values.item(next_values.argmax())
     else:  # B transitions: next_values is [B,A], and the result is [B]
         future = np.where(terminated, 0.0, next_values.max(-1))
     return reward + gamma * future
@@ -175,86 +175,51 @@ def select_action(values: Row, epsilon: float, rng: Any) -> int:
     1
     """
     values, epsilon = _check_selection(values, epsilon, rng)
-    row: list[float] = values.tolist()  # for a few numbers, a list is faster than an array
     best_action = int(values.argmax())
-    best_value = row[best_action]
+    best_value = values.item(best_action)
     if not math.isfinite(best_value):
         raise _make_divergence_error(best_value)
 
-    # One uniform draw from [0, 1) makes both decisions. It falls below or above epsilon, and its
-    # relative position within that interval is again uniform, so it then selects a candidate.
+    # One uniform draw from [0, 1) decides whether to explore. Its relative position on its own side
+    # of epsilon is again uniform, so that position then selects one of the candidate actions.
     # With epsilon 0.2, the draw 0.15 has position 0.75, which is index 3 of 4 candidates.
     draw = rng.random()
     if draw < epsilon:
-        candidates = [a for a, value in enumerate(row) if value != _UNAVAILABLE]
+        is_candidate = values != _UNAVAILABLE
         position = draw / epsilon
-    elif row.count(best_value) > 1:
-        candidates = [a for a, value in enumerate(row) if value == best_value]
+    elif _is_tied(values, best_action, best_value):
+        is_candidate = values == best_value
         position = (draw - epsilon) / (1.0 - epsilon)
     else:
         return best_action
+    (candidates,) = is_candidate.nonzero()
     index = int(position * len(candidates))
-    return candidates[index % len(candidates)]  # the % only matters if `position` rounds up to 1
+    return int(candidates[index % len(candidates)])  # % only matters if `position` rounds up to 1
+
+
+def _is_tied(values: Array, best_action: int, best_value: float) -> bool:
+    """Whether another action has the best value. `best_action` is the first that has it."""
+    if len(values) < 16:  # below about this length, a list is faster than an array
+        row: list[float] = values.tolist()
+        return row.count(best_value) > 1
+    later = values[best_action + 1 :]
+    return len(later) > 0 and later.item(later.argmax()) == best_value
 
 
 # ---- The three updates ---------------------------------------------------------------------------
 #
-# Each update computes `td_target`, and then takes a step that moves Q[s,a] toward it. The target
-# depends on the weights too, but the step treats it as a constant. That is called a semi-gradient.
-#
-# The steps are separate functions, so that other learning rules can use them with other targets.
+# Each update computes a target, and then takes a step that moves Q[s,a] toward it, in place. It
+# returns the loss from before the step, (target - Q[s,a])^2. The target depends on the weights too,
+# but the step treats it as a constant. That is called a semi-gradient.
 #
 # A step lands exactly on its target if alpha is 1, or if lr is 0.5 and the inputs are one-hot. A
 # larger step size overshoots, and runs with a warning. A negative one is an error.
 #
+# These three are for your own loop. `train` does not call them: its agents (Part 2) call
+# `td_target` and `gradient`, and take the same steps.
+#
 # The default step sizes and discounts, which differ between the table and the network, are those of
 # Arthur Juliani's tutorial "Simple Reinforcement Learning with Tensorflow, Part 0".
-
-
-def _predict_row(W: Array, features: Features, state: int) -> Array:
-    """Q[s] = x W, [A]. A one-hot x just picks row s of W."""
-    row: Array = W[state] if features is None else predict(features[state], W)
-    return row
-
-
-def _apply_table_step(Q: Array, index: Any, target: Number, alpha: Number) -> None:
-    """Move the value at `index`, such as (s, a), the fraction alpha of the way to its target."""
-    value = Q[index]
-    Q[index] = value + alpha * (target - value)
-
-
-def _apply_gradient_step(W: Array, X: Features, T: Array, lr: Number) -> None:
-    """W <- W - lr dL/dW, in place."""
-    W -= lr * gradient(X, W, T)
-
-
-@cache  # this decorator stores the result for each n_states, so the matrix is built only once
-def _get_one_hot_inputs(n_states: int) -> Features:
-    """The inputs X of all the states, which are the identity matrix [S,S].
-
-    Above 100 states, multiplying by it is slow. The result is then None, which `predict` and
-    `gradient` treat as the identity matrix without multiplying.
-    """
-    return np.identity(n_states) if n_states <= 100 else None
-
-
-def _apply_batch_step(W: Array, X: Features, s: int, a: int, target: float, lr: float) -> None:
-    """A gradient step on all the rows of X. T is the prediction, with `target` put in at [s,a]."""
-    T = predict(X, W)
-    T[s, a] = target
-    _apply_gradient_step(W, X, T, lr)
-
-
-def _apply_single_step(W: Array, X: Features, s: int, a: int, target: float, lr: float) -> None:
-    """The same step on row s of X alone, since no other row has an error."""
-    if X is None:
-        # On one-hot inputs the prediction is the one weight W[s,a], and no other has a gradient.
-        # That gradient is 2 (W[s,a] - target), so this is the table's step with alpha = 2 lr.
-        weight = W[s, a]
-        W[s, a] = weight - lr * gradient(None, weight, target)
-    else:
-        x = X[s][np.newaxis]  # a batch [1,F], whose only row has index 0
-        _apply_batch_step(W, x, 0, a, target, lr)
 
 
 def table_update(
@@ -267,18 +232,21 @@ def table_update(
     *,
     alpha: float = 0.8,
     gamma: float = 0.95,
-) -> None:
-    """Q[s,a] += alpha (target - Q[s,a]), in place, where the target is `td_target`.
+) -> float:
+    """Q[s,a] += alpha (target - Q[s,a]), in place. It returns the loss from before the step.
 
     >>> Q = np.array([[0.0, 0.0], [2.0, 4.0]])
-    >>> table_update(Q, 0, 1, 1.0, 1, False, alpha=0.5, gamma=0.5)
-    >>> Q[0]
-    array([0. , 1.5])
+    >>> table_update(Q, 0, 1, 1.0, 1, False, alpha=0.5, gamma=0.5), Q[0]
+    (9.0, array([0. , 1.5]))
     """
     s, a, r, s2 = _check_update(Q, None, state, action, reward, next_state, terminated)
     alpha = _check_step_size("alpha", alpha, maximum=1.0)
+
     target = td_target(r, Q[s2], terminated, gamma)
-    _apply_table_step(Q, (s, a), target, alpha)
+    prediction = Q.item(s, a)
+    td_error: float = target - prediction
+    Q[s, a] = prediction + alpha * td_error
+    return td_error * td_error
 
 
 def single_update(
@@ -292,18 +260,32 @@ def single_update(
     lr: float = 0.1,
     gamma: float = 0.99,
     features: Features = None,
-) -> None:
-    """W -= lr dL/dW, in place, on the one input row of `state`. `features` is [S,F], or one-hot.
+) -> float:
+    """W -= lr dL/dW, in place, on the one input row of `state`. It returns the loss.
+
+    `features` is the inputs [S,F] of all the states. By default they are one-hot.
 
     >>> W = np.array([[0.0, 0.0], [2.0, 4.0]])
-    >>> single_update(W, 0, 1, 1.0, 1, False, lr=0.25, gamma=0.5, features=np.identity(2))
-    >>> W[0]
-    array([0. , 1.5])
+    >>> single_update(W, 0, 1, 1.0, 1, False, lr=0.25, gamma=0.5, features=np.identity(2)), W[0]
+    (9.0, array([0. , 1.5]))
     """
     s, a, r, s2 = _check_update(W, features, state, action, reward, next_state, terminated)
     lr = _check_lr(lr, features, s)
-    target = td_target(r, _predict_row(W, features, s2), terminated, gamma)
-    _apply_single_step(W, features, s, a, target, lr)
+
+    if features is None:
+        # The prediction is the one weight W[s,a], so only it has a gradient. That gradient is
+        # 2 (W[s,a] - target), so this is the table's step with alpha = 2 lr.
+        prediction = W.item(s, a)
+        target = td_target(r, W[s2], terminated, gamma)
+        W[s, a] = prediction - lr * gradient(None, prediction, target)
+    else:
+        # The prediction uses only column a of W, so only that column has a gradient.
+        x, column = features[s], W[:, a]  # `column` is a view, so its step changes W
+        prediction = predict(x, column)
+        target = td_target(r, predict(features[s2], W), terminated, gamma)
+        column -= lr * gradient(x, column, target)
+    td_error = float(target - prediction)
+    return td_error * td_error
 
 
 def batch_update(
@@ -317,22 +299,33 @@ def batch_update(
     lr: float = 0.1,
     gamma: float = 0.99,
     features: Features = None,
-) -> None:
-    """The same update as `single_update`, computed on the inputs of all S states at once.
+) -> float:
+    """The step and the loss of `single_update`, computed on the inputs of all S states at once.
 
-    Only one row has an error, so the result is the same. This form shows the matrix product.
+    The batch is all the states, with one transition. This form shows the matrix product.
 
     >>> W = np.array([[0.0, 0.0], [2.0, 4.0]])
-    >>> batch_update(W, 0, 1, 1.0, 1, False, lr=0.25, gamma=0.5)
-    >>> W[0]
-    array([0. , 1.5])
+    >>> batch_update(W, 0, 1, 1.0, 1, False, lr=0.25, gamma=0.5), W[0]
+    (9.0, array([0. , 1.5]))
     """
     s, a, r, s2 = _check_update(W, features, state, action, reward, next_state, terminated)
-    _check_finite_weights(W)
     lr = _check_lr(lr, features, s)
-    target = td_target(r, _predict_row(W, features, s2), terminated, gamma)
+    if not np.isfinite(W).all():  # in Q - T, -inf minus -inf would be NaN
+        raise ValueError("W must be finite in a batch: for -inf entries, use single_update")
+
     X = _get_one_hot_inputs(len(W)) if features is None else features
-    _apply_batch_step(W, X, s, a, target, lr)
+    Q = predict(X, W)
+    T = Q.copy()  # every other target equals its prediction, and so has no error
+    T[s, a] = td_target(r, Q[s2], terminated, gamma)
+    W -= lr * gradient(X, W, T)
+    td_error = float(T[s, a] - Q[s, a])
+    return td_error * td_error
+
+
+@cache  # this decorator stores the result for each n_states, so the matrix is built only once
+def _get_one_hot_inputs(n_states: int) -> Features:
+    """The identity matrix [S,S]. Above 100 states it is None, which skips the slow product."""
+    return np.identity(n_states) if n_states <= 100 else None
 
 
 # ---- The transition tensor -----------------------------------------------------------------------
@@ -344,7 +337,7 @@ def batch_update(
 def _compute_bellman_backup(rewards: Array, C: Any, V: Array, gamma: float) -> Array:
     """The right-hand side of the Bellman equation, rewards + gamma C V, for every pair: [S,A].
 
-    C [S,A,S] holds the transitions that do not terminate, and `C @ V` sums C[s,a,s'] V[s'] over s'.
+    C [S,A,S] has non-terminal counts or probabilities, and `C @ V` sums C[s,a,s'] V[s'] over s'.
     With counts and total rewards, the result is the sum of each pair's targets. With probabilities
     and mean rewards, it is their mean.
     """
@@ -355,13 +348,16 @@ def _compute_bellman_backup(rewards: Array, C: Any, V: Array, gamma: float) -> A
 def build_tensor_target(
     Q: ArrayLike, counts: Any, reward_sums: ArrayLike, visits: ArrayLike, gamma: float = 0.99
 ) -> Array:
-    """The targets T [S,A]: each pair's mean `td_target` over its visits, or 0 if it has had none.
+    """The targets T [S,A]: each pair's mean `td_target` over its visits.
 
     counts       [S,A,S] the number of transitions from s by a to s' that did not terminate
     reward_sums  [S,A] the total reward of all the transitions from s by a
     visits       [S,A] the number of all those transitions, including the ones that terminated
 
-    Start the three arrays at zero, and do this after each transition. W must have no -inf.
+    An unvisited pair's target is Q[s,a], so its error is 0. If Q[s,a] is -inf, the target is 0.
+
+    Start the three arrays at zero, and do this after each transition. W must have no -inf. With
+    features, the step size (here 0.1) must be below 1 / (the largest eigenvalue of X^T X).
 
         counts[s, a, s2] += not terminated
         reward_sums[s, a] += reward
@@ -375,12 +371,14 @@ def build_tensor_target(
     >>> Q = [[0.0], [4.0]]
     >>> counts = [[[0, 1]], [[0, 0]]]
     >>> build_tensor_target(Q, counts, [[1], [0]], [[2], [0]], gamma=0.5).tolist()
-    [[1.5], [0.0]]
+    [[1.5], [4.0]]
     """
     Q, reward_sums, visits = _check_tensor_arguments(Q, counts, reward_sums, visits, gamma)
     V = Q.max(1)
     target_sums = _compute_bellman_backup(reward_sums, counts, V, gamma)
-    T: Array = target_sums / np.maximum(visits, 1.0)  # an unvisited pair gives 0 / 1
+    T = Q.astype(float)  # a copy, in which the unvisited pairs keep their values
+    T[T == _UNAVAILABLE] = 0.0
+    np.divide(target_sums, visits, out=T, where=visits.astype(bool))
     return T
 
 
@@ -423,8 +421,8 @@ def _check_integer(name: str, value: Any, low: int, high: float = math.inf) -> i
     """An integer of any numeric type, as an int."""
     if type(value) is int and low <= value <= high:  # a fast path for the usual case
         return value
-    if isinstance(value, np.integer) and low <= int(value) <= high:
-        return int(value)
+    if isinstance(value, np.integer) and low <= (number := int(value)) <= high:
+        return number
     if not _check_float(name, value, low, high).is_integer():
         raise ValueError(f"{name} must be an integer, not {value}")
     return int(np.asarray(value).item())
@@ -433,7 +431,7 @@ def _check_integer(name: str, value: Any, low: int, high: float = math.inf) -> i
 def _check_bool(name: str, value: Any) -> bool:
     """True or False, or a number that equals one of them, as a bool."""
     is_array = getattr(value, "ndim", 0) > 0
-    if is_array or value not in (True, False):
+    if not isinstance(value, np.bool_) and (is_array or value not in (True, False)):
         raise TypeError(f"{name} must be True or False, not {_format_value(value)}")
     return bool(value)
 
@@ -461,8 +459,8 @@ def _check_inputs(X: ArrayLike, W: ArrayLike) -> Array:
 
 def _check_targets(T: ArrayLike, Q: ArrayLike) -> Any:
     """The targets T, in the shape of the predictions Q."""
-    if isinstance(T, float) and isinstance(Q, float):  # a fast path for single numbers
-        return T
+    if isinstance(T, float) and (type(Q) is float or isinstance(Q, np.floating)):
+        return T  # a fast path for single numbers
     return _check_array_shape("T", T, np.asarray(Q).shape)
 
 
@@ -478,9 +476,8 @@ def _check_td_arguments(
         raise ValueError(f"next_values must be the row Q[next_state], not one number, {values}")
 
     batch_shape = values.shape[:-1]
-    is_one_transition = batch_shape in ((), (1,)) and np.ndim(reward) == np.ndim(terminated) == 0
-    if is_one_transition or values.ndim == 1:
-        terminated = _check_bool("terminated", terminated)
+    if not batch_shape or (batch_shape == (1,) and np.ndim(reward) == np.ndim(terminated) == 0):
+        terminated = _check_bool("terminated", terminated)  # there is one transition
         _check_float("gamma", gamma, 0, 1)
         return _check_reward(reward), values.ravel(), terminated
     # In a batch, each of the other arguments is one number, or has one for each transition.
@@ -501,20 +498,23 @@ def _check_transition(
 ) -> tuple[int, int, float, int]:
     """The state, action, reward and next state as Python numbers. Integral floats are accepted."""
     S, A = shape
-    has_usual_types = type(s) is type(a) is type(s2) is int and type(r) is float
-    is_usual = has_usual_types and type(terminated) is bool and math.isfinite(r)
-    if is_usual and 0 <= s < S and 0 <= a < A and 0 <= s2 < S:  # a fast path
-        return s, a, r, s2
-    _check_bool("terminated", terminated)
-    s = _check_integer("state", s, 0, S - 1)
-    a = _check_integer("action", a, 0, A - 1)
-    s2 = _check_integer("next_state", s2, 0, S - 1)
-    return s, a, _check_reward(r), s2
+    has_usual_types = type(s) is type(a) is type(s2) is int and type(terminated) is bool
+    if has_usual_types and 0 <= s < S and 0 <= a < A and 0 <= s2 < S:  # a fast path
+        is_usual_reward = type(r) is float and math.isfinite(r)
+        return s, a, (r if is_usual_reward else _check_reward(r)), s2
+    try:
+        _check_bool("terminated", terminated)
+        s = _check_integer("state", s, 0, S - 1)
+        a = _check_integer("action", a, 0, A - 1)
+        s2 = _check_integer("next_state", s2, 0, S - 1)
+        return s, a, _check_reward(r), s2
+    except TypeError as error:
+        raise TypeError(f"{error}: each call takes one transition") from None
 
 
 def _check_reward(reward: Any) -> float:
     """One finite number of any type, as a float."""
-    number = _check_float("the reward", reward)
+    number = float(reward) if type(reward) is int else _check_float("the reward", reward)
     if math.isinf(number):
         raise ValueError(f"the reward must be finite, not {number}")
     return number
@@ -532,7 +532,7 @@ def _check_update(
             raise ValueError(f"features must be an array (S, {len(W)}), since W is {W.shape}")
         n_states = len(features)
     s, a, r, s2 = _check_transition((n_states, n_actions), s, a, r, s2, terminated)
-    if features is None and W[s, a] == _UNAVAILABLE:
+    if features is None and W.item(s, a) == _UNAVAILABLE:
         raise _make_unavailable_error(s, a)
     return s, a, r, s2
 
@@ -544,6 +544,8 @@ def _make_unavailable_error(s: int, a: int) -> ValueError:
 
 def _check_step_size(name: str, value: Any, maximum: float) -> float:
     """A step size as a float. Above `maximum` it overshoots its target, which gives a warning."""
+    if type(value) is float and 0.0 <= value <= maximum:  # a fast path for the usual case
+        return value
     step_size = _check_float(name, value, 0)
     if step_size > maximum and not math.isclose(step_size, maximum):
         # The text omits the value, so that Python shows it only once in a loop.
@@ -556,26 +558,21 @@ def _check_step_size(name: str, value: Any, maximum: float) -> float:
 def _check_lr(lr: Any, features: Features, s: int) -> float:
     """A step on the input row x overshoots its target if lr * (x @ x) exceeds 0.5."""
     if features is None:
-        return _check_step_size("lr", lr, maximum=0.5)
+        return _check_step_size("lr", lr, 0.5)
     step_size = _check_float("lr", lr, 0)
-    if step_size * features[s].dot(features[s]) <= 0.5:  # which avoids reading all the rows
+    # The product x @ x would overflow in Booleans or small integers.
+    x = features[s] if features.dtype.kind == "f" else features[s].astype(float)
+    if step_size * x.dot(x) <= 0.5:  # which avoids reading all the rows
         return step_size
     # The warning gives the largest lr that overshoots in no state, so it uses all the rows.
-    return _check_step_size("lr", lr, maximum=0.5 / (features**2).sum(1).max())
-
-
-def _check_finite_weights(W: Array) -> None:
-    """A batch computes Q - T for every entry, and -inf minus -inf would be NaN."""
-    if not np.isfinite(W).all():
-        raise ValueError("W must be finite in a batch: for -inf entries, use single_update")
+    return _check_step_size("lr", lr, 0.5 / np.square(features, dtype=float).sum(1).max())
 
 
 def _check_selection(values: Row, epsilon: float, rng: Any) -> tuple[Array, float]:
     """Check the arguments of `select_action`, and return the first two."""
     row = np.asarray(values)
-    if row.ndim != 1 or row.size == 0:
-        is_one_row_batch = row.size > 0 and row.shape == (1, row.size)
-        if not is_one_row_batch:
+    if row.ndim != 1 or len(row) == 0:
+        if row.size == 0 or row.shape != (1, row.size):  # a batch of one row is accepted
             raise ValueError(f"values must be one state's row Q[s], [A], not shaped {row.shape}")
         row = row[0]
     if not hasattr(rng, "random"):
@@ -590,14 +587,14 @@ def _check_tensor_arguments(
 ) -> tuple[Array, Array, Array]:
     """Check the arguments of `build_tensor_target`, and return Q, reward_sums and visits."""
     _check_float("gamma", gamma, 0, 1)
-    shape = np.shape(counts)
+    shape = getattr(counts, "shape", None) or np.shape(counts)  # the first is much faster
     if len(shape) != 3 or shape[0] != shape[2]:
         raise ValueError(f"counts must have shape (S, A, S), not {shape}")
-    return (
-        _check_array_shape("Q", Q, shape[:2]),
-        _check_array_shape("reward_sums", reward_sums, shape[:2]),
-        _check_array_shape("visits", visits, shape[:2]),
-    )
+    visits = _check_array_shape("visits", visits, shape[:2])
+    flat_visits = visits.ravel("K")  # a view, whose `argmin` is faster than `min`
+    _check_float("each of visits", flat_visits.item(flat_visits.argmin()), 0.0)
+    reward_sums = _check_array_shape("reward_sums", reward_sums, visits.shape)
+    return _check_array_shape("Q", Q, visits.shape), reward_sums, visits
 
 
 def _make_divergence_error(value: float) -> FloatingPointError:
@@ -1028,7 +1025,8 @@ class Table(Agent):
         if self._has_masks and not self.available[s, a]:
             raise _make_unavailable_error(s, a)
         target = td_target(r, self.values(s2), terminated, self.gamma)
-        _apply_table_step(self._W, (s, a), target, self.alpha)
+        value = self._W.item(s, a)
+        self._W[s, a] = value + self.alpha * (target - value)
 
 
 class Network(Agent):
@@ -1097,18 +1095,24 @@ class Network(Agent):
         return _build_input_row(self.features, self.n_states, state)
 
     def values(self, state: int) -> Array:
-        return self._predict_values(self.W, state).copy()
+        return self._predict_values(self._W, state).copy()
 
     def _predict_values(self, W: Array, state: int) -> Array:
         """The row Q[state] that the weights W give. It may be a view of W."""
-        row = _predict_row(W, self.features, state)
+        row: Array = W[state] if self.features is None else predict(self.features[state], W)
         if self._has_masks:
             return _apply_mask(row, self.available[state])
         return row
 
     def descend(self, state: int, action: int, target: float) -> None:
         """Take one gradient step of Q[state, action] toward `target`."""
-        _apply_single_step(self.W, self.features, state, action, target, self.lr)
+        W = self._W
+        if self.features is None:  # the two cases of `single_update`
+            weight = W.item(state, action)
+            W[state, action] = weight - self.lr * gradient(None, weight, target)
+        else:
+            column = W[:, action]  # a view, so the step changes W
+            column -= self.lr * gradient(self.features[state], column, target)
 
     def _apply_masks(self, states: int | slice) -> None:
         """W is left finite, because a weight may be shared with states that allow the action."""
@@ -1158,7 +1162,7 @@ class Single(Network):
         self, state: int, action: int, reward: float, next_state: int, terminated: bool
     ) -> None:
         """The Q-learning rule: step toward the reward plus the best value of the next state."""
-        W = self._frozen_W if self.freeze > 1 else self.W
+        W = self._frozen_W if self.freeze > 1 else self._W
         next_values = self._predict_values(W, next_state)
         target = td_target(reward, next_values, terminated, self.gamma)
         self.descend(state, action, target)
@@ -1203,7 +1207,10 @@ class Batch(Single):
 
     def descend(self, state: int, action: int, target: float) -> None:
         X = _get_one_hot_inputs(self.n_states) if self.features is None else self.features
-        _apply_batch_step(self.W, X, state, action, target, self.lr)
+        W = self._W
+        T = predict(X, W)
+        T[state, action] = target
+        W -= self.lr * gradient(X, W, T)
 
 
 class Sarsa(Network):
@@ -1265,7 +1272,6 @@ class Double(Network):
         super()._set_weights(weights)
         self.W1 = self._W
         self.W2 = self._W.copy()
-        self._updates_W1 = True
 
     @property
     def W(self) -> Array:
@@ -1284,16 +1290,12 @@ class Double(Network):
         self, state: int, action: int, reward: float, next_state: int, terminated: bool
     ) -> None:
         s, a, r, s2 = _check_transition(self._shape, state, action, reward, next_state, terminated)
-        self._updates_W1 = self.rng.random() < 0.5
-        updated, other = (self.W1, self.W2) if self._updates_W1 else (self.W2, self.W1)
+        updated, other = (self.W1, self.W2) if self.rng.random() < 0.5 else (self.W2, self.W1)
+        self._W = updated  # the weights that `descend` steps
         next_action = int(self._predict_values(updated, s2).argmax())
         next_value = self._predict_values(other, s2)[next_action, np.newaxis]
         target = td_target(r, next_value, terminated, self.gamma)
         self.descend(s, a, target)
-
-    def descend(self, state: int, action: int, target: float) -> None:
-        updated = self.W1 if self._updates_W1 else self.W2
-        _apply_single_step(updated, self.features, state, action, target, self.lr)
 
     def _export_arrays(self) -> _Checkpoint:
         return super()._export_arrays() | {"weights": self.W1, "second_weights": self.W2}
@@ -1349,7 +1351,7 @@ def explain(
     W, features = _check_network(W, features)
     s, a, r, s2 = _check_update(W, features, state, action, reward, next_state, terminated)
     lr = _check_lr(lr, features, s)
-    next_values = _predict_row(W, features, s2)
+    next_values = W[s2] if features is None else predict(features[s2], W)
     if available is not None:
         next_values = _apply_mask(next_values, available[s2])
     target = float(td_target(r, next_values, terminated, gamma))
@@ -1361,8 +1363,7 @@ def explain(
     x, w = inputs[used], W[used, a]
     dL_dW = np.zeros(W.shape)
     dL_dW[used, a] = gradient(x, w, target)
-    new_W = W.copy()
-    _apply_single_step(new_W, features, s, a, target, lr)
+    new_W = W - lr * dL_dW
 
     step = Step(float(predict(x, w)), target, loss(x, w, target), dL_dW, new_W, working="")
     transition = s, a, r, s2, terminated
@@ -2419,6 +2420,8 @@ def _check_start(start: ArrayLike, has_actions: Any) -> Array:
 
 def _check_action(action: Any, state: int, available: Any) -> int:
     """The action as an int, if it is one of those flagged in `available` [A]."""
+    if type(action) is int and 0 <= action < len(available) and available[action]:
+        return action  # a fast path for the usual case
     if isinstance(action, bool):  # as an index into Q, it would pick a whole row
         raise ValueError(f"the action must be an integer, not {action}")
     index = _check_integer("the action", action, 0, len(available) - 1)
@@ -2576,7 +2579,8 @@ class _GymnasiumStepper:
         env_action = adapter.actions.element(action)
         observation, reward, terminated, truncated, info = adapter.env.step(env_action)
         reward = _check_reward(reward)
-        self.max_abs_reward = max(self.max_abs_reward, abs(reward))
+        if abs(reward) > self.max_abs_reward:
+            self.max_abs_reward = abs(reward)
         next_state = adapter.states.number(observation)
         if not terminated:
             self.record_mask(next_state, info, truncated)
@@ -2849,21 +2853,26 @@ class Model:
     def target(self, Q: ArrayLike, gamma: float = 0.99, sweeps: int = 1) -> Array:
         """The expected target of every pair: T = (P * R).sum(-1) + gamma C @ Q.max(-1), [S,A].
 
-        That is `build_tensor_target` on this model's counts, so it is 0 for an unvisited pair. With
-        more than one sweep, T is fed back in as Q, which is value iteration.
+        It is 0 for an unvisited pair, whose rows of P and C are zeros. With more than one sweep, T
+        is fed back in as Q, which is value iteration.
         """
-        T = np.asarray(Q, float, order="F")  # this order makes the maximum of each row fast
+        gamma = _check_float("gamma", gamma, 0, 1)
+        T = _check_array_shape("Q", Q, self._shape)
+        T = np.asarray(T, float, order="F")  # this order makes the maximum of each row fast
+        visits = np.maximum(self.visits, 1.0)  # an unvisited pair gives 0 / 1
         for _ in range(_check_integer("sweeps", sweeps, 1)):
-            T = build_tensor_target(T, self._nonterminal_counts, self.rewards, self.visits, gamma)
+            totals = _compute_bellman_backup(
+                self.rewards, self._nonterminal_counts, T.max(1), gamma
+            )
+            T = totals / visits
         return T
 
     def _build_visited_targets(self, Q: Array, gamma: float, sweeps: int) -> Array:
         """Like `target`, except that an unvisited pair keeps its value in Q in every sweep."""
-        is_unvisited = self.visits == 0.0
-        T = Q
-        for _ in range(sweeps):
+        T = build_tensor_target(Q, self._nonterminal_counts, self.rewards, self.visits, gamma)
+        for _ in range(sweeps - 1):
+            T[Q == _UNAVAILABLE] = _UNAVAILABLE  # their targets were set to 0
             T = build_tensor_target(T, self._nonterminal_counts, self.rewards, self.visits, gamma)
-            np.copyto(T, Q, where=is_unvisited)
         return T
 
     def tensor(self) -> tuple[Array, Array, Array]:
@@ -2977,7 +2986,7 @@ class ModelBased(Network):
             )
         if self._has_masks:  # the target of an unavailable action is its prediction: no error
             T = np.where(self.available, T, predict(X, W))
-        _apply_gradient_step(W, X, T, self.lr)
+        W -= self.lr * gradient(X, W, T)
 
     def _export_arrays(self) -> _Checkpoint:
         return super()._export_arrays() | self.model._export_arrays()
@@ -3039,8 +3048,8 @@ def solve(
 
     With a learned model it is pessimistic. An action that was never tried is assumed to repeat the
     lowest known reward forever (at gamma = 1, for max(1000, S) steps), and Q shows that value. If
-    no known reward is negative, the action's value is 0. To act on the result, pass
-    Q to `train` as `weights`, with `episodes=0`.
+    no known reward is negative, the action's value is 0. To act on the result, pass Q to
+    `make_run`.
 
     It cannot find a goal so distant that gamma ** steps is below 1e-308. That is 300 steps at gamma
     0.1, or 70,000 at 0.99.
@@ -3820,8 +3829,8 @@ from typing import TypeVar
 from gymnasium.vector.utils import CloudpickleWrapper
 
 __all__ += [
-    "METHODS", "train", "Run", "DivergenceError", "evaluate", "Score", "ceiling", "compute_curve",
-    "train_many", "train_configs",
+    "METHODS", "train", "Run", "DivergenceError", "make_run", "evaluate", "Score", "ceiling",
+    "compute_curve", "train_many", "train_configs",
 ]  # fmt: skip
 
 _Key = TypeVar("_Key")  # the name of a configuration
@@ -3844,7 +3853,7 @@ METHODS: dict[str, type[Agent]] = {
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """The result of training. From `train_many`, each array has an extra first axis for the seeds.
+    """The result of training. With many seeds, each array has an extra first axis for them.
 
     Q          [S,A] the action values, which are -inf where an action is unavailable
     W          [F,A] the weights, which `np.save` exports and `weights=` takes. With one-hot inputs
@@ -3853,7 +3862,7 @@ class Run:
                prefer `run.act(observation, mask)`.
     returns    [episodes] the total reward of each episode in this call
     lengths    [episodes] the number of steps in each
-    simulated  whether the simulator replaced the environment
+    simulated  whether `train` replaces this environment with the simulator
     agent      the trained agent, or None if the run did not come from `train`. Pass it to `train`
                to continue, or call its `save_checkpoint` to continue in another process.
     snapshots  [K,S,A] Q before training and after every `snapshot_interval` episodes of this call.
@@ -3869,7 +3878,7 @@ class Run:
     agent: Agent | Any  # not `| None`, which would make type checkers reject `run.agent.Q`
     snapshots: Array
     _snapshot_interval: int | None
-    _gamma: float
+    _gamma: float | None  # it is known if there are snapshots
     _numberings: tuple[Numbering, Numbering]  # of the states and of the actions
     _needs_mask: Array  # [S], see `_find_states_needing_masks`
 
@@ -4015,7 +4024,7 @@ def _assemble_run(
     adapter: _EnvAdapter,
     agent: Agent | None,
     result: _Result,
-    gamma: float,
+    gamma: float | None,
     snapshot_interval: int | None,
 ) -> Run:
     return Run(
@@ -4220,6 +4229,123 @@ def _find_states_needing_masks(adapter: _EnvAdapter, agent: Agent) -> Array:
     return agent._find_states_with_unknown_masks()
 
 
+# ---- A run from your own loop --------------------------------------------------------------------
+#
+# `make_run` puts the arrays of any training loop in a `Run`, which the scores and plots accept.
+
+
+def make_run(
+    env: EnvOrId,
+    Q: ArrayLike,
+    *,
+    returns: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    snapshots: ArrayLike | None = None,
+    snapshot_interval: int | None = None,
+    gamma: float | None = None,
+) -> Run:
+    """A `Run` of your own arrays, for `evaluate`, `compute_curve`, `plot`, `show` and `Run.act`.
+
+    Q          [S,A] the action values. With features, pass predict(X, W).
+    returns    [episodes] the total reward of each episode
+    lengths    [episodes] the number of steps in each
+    snapshots  [K,S,A] copies of Q from before training and after every `snapshot_interval`
+               episodes. They also need `gamma`, the discount that the loop used.
+
+    Only Q is required. For N seeds, give every array an extra first axis. Each may be a list, and
+    is copied. Values must be finite, except that -inf marks an unavailable action.
+
+    The environment is never reset or stepped, so only the masks of an `mdp` are applied. If any
+    other environment has masks, pass each one to `Run.act`.
+
+    >>> run = make_run(lake("SG"), [[0, 0, 1, 0], [0, 0, 0, 0]], returns=[0, 1, 1])
+    >>> run.act(0), run.returns.tolist()
+    (2, [0.0, 1.0, 1.0])
+    """
+    snapshot_interval = _check_snapshot_interval(snapshot_interval)
+    gamma = None if gamma is None else _check_float("gamma", gamma, 0, 1)
+    with _EnvAdapter(env) as adapter:
+        is_stack = _to_float_array("Q", Q).ndim > 2
+        Q = _check_tables("Q", Q, adapter, ("N",) if is_stack else ())
+        seed_shape = Q.shape[:-2]
+        returns, lengths = _check_episode_arrays(returns, lengths, seed_shape)
+        if snapshots is None or _to_float_array("snapshots", snapshots).size == 0:
+            tables = np.zeros((*seed_shape, 0, *adapter.shape))
+        else:
+            tables = _check_tables("snapshots", snapshots, adapter, (*seed_shape, "K"))
+            _warn_of_shared_snapshots(snapshots)
+    _check_snapshot_settings(tables.shape[-3], returns.shape[-1], snapshot_interval, gamma)
+    needs_mask = np.zeros(adapter.states.n, bool)
+    result = _Result(Q, Q.copy(), returns, lengths, tables, needs_mask)
+    return _assemble_run(adapter, None, result, gamma, snapshot_interval)
+
+
+def _check_axes(name: str, value: Any, axes: tuple[int | str, ...]) -> Array:
+    """An array of floats. Each of `axes` is a length, or the name of an axis of any length."""
+    given = _to_float_array(name, value)
+    lengths_match = (isinstance(x, str) or x == n for x, n in zip(axes, given.shape, strict=True))
+    if given.ndim != len(axes) or not all(lengths_match):
+        expected = ", ".join(map(str, axes))
+        raise ValueError(f"{name} must have shape [{expected}], not {list(given.shape)}")
+    return given
+
+
+def _check_tables(
+    name: str, value: Any, adapter: _EnvAdapter, leading_axes: tuple[int | str, ...]
+) -> Array:
+    """A copy of action values [...,S,A], with -inf for the unavailable actions of an `mdp`."""
+    tables = _check_axes(name, value, (*leading_axes, *adapter.shape))
+    is_mdp = adapter.has_known_masks and isinstance(adapter.base, _TabularEnv)
+    available = ~adapter.outcomes.find_masked_pairs() if is_mdp else True
+    tables = _apply_mask(tables, available)
+    if tables.size == 0 or not _is_finite_table(tables):
+        raise ValueError(f"{name} must have finite values, except for -inf in part of a row")
+    return tables
+
+
+def _check_episode_arrays(
+    returns: Any, lengths: Any, seed_shape: tuple[int, ...]
+) -> tuple[Array, Array]:
+    """Copies of the returns and the lengths. One that was not given has no episodes."""
+    axes: tuple[int | str, ...] = (*seed_shape, "episodes")
+    no_episodes = np.zeros((*seed_shape, 0))
+    returns = no_episodes if returns is None else _check_axes("returns", returns, axes)
+    lengths_axes = returns.shape if returns.size else axes
+    lengths = no_episodes if lengths is None else _check_axes("lengths", lengths, lengths_axes)
+    if not np.isfinite(returns).all():
+        raise ValueError("returns must be finite")
+    is_count = np.isfinite(lengths) & (lengths >= 0) & (lengths == lengths.round())
+    if not is_count.all():
+        raise ValueError("lengths must be integers from 0")
+    return returns.copy(), lengths.astype(int)
+
+
+def _check_snapshot_settings(
+    snapshot_count: int, episodes: int, snapshot_interval: int | None, gamma: float | None
+) -> None:
+    """Check `make_run`'s snapshots against its other arguments. 0 episodes means no returns."""
+    if snapshot_count == 0:
+        if snapshot_interval is not None:
+            raise ValueError("snapshot_interval needs snapshots")
+        return
+    if snapshot_interval is None or gamma is None:
+        raise ValueError("snapshots need both snapshot_interval and gamma")
+    expected_count = len(_list_snapshot_episodes(episodes, snapshot_interval))
+    if episodes and snapshot_count != expected_count:
+        raise ValueError(
+            f"snapshots must have {expected_count} tables, not {snapshot_count}: returns has "
+            f"{episodes} episodes, so take one before training and one after every "
+            f"{snapshot_interval} episodes"
+        )
+
+
+def _warn_of_shared_snapshots(snapshots: Any) -> None:
+    """A loop that appends W without copying it records only the final values."""
+    is_list = isinstance(snapshots, list) and len(snapshots) > 1
+    if is_list and snapshots[-1] is snapshots[-2]:
+        _emit_warning("snapshots repeats one array, so its curves are flat: append W.copy()")
+
+
 # ---- Scoring -------------------------------------------------------------------------------------
 #
 # A policy's score is its expected total reward in one episode, with no discount and within the time
@@ -4411,7 +4537,7 @@ def compute_curve(
     loss    sum((T - Q)^2), where T is the true model's expected target for Q, at the run's gamma
     error   the root mean square of Q minus `solve`'s Q, at the run's gamma
 
-    All but `return` need a run that was trained with `snapshot_interval`. `loss` and `error` also
+    All but `return` need a run with snapshots, from `train` or `make_run`. `loss` and `error` also
     need the table P. They cover the available actions of the states that an episode can act in, so
     they omit holes, goals and unreachable states.
 
@@ -4425,7 +4551,7 @@ def compute_curve(
     ([0, 50, 100], 0.48)
     """
     if not isinstance(run, Run):
-        raise TypeError(f"run must be one result of train or train_many, not {_format_value(run)}")
+        raise TypeError(f"run must be one Run, as from train or make_run, not {_format_value(run)}")
     if name not in _CURVE_NAMES:
         raise ValueError(
             f"name must be one of {', '.join(_CURVE_NAMES)}, not {_format_value(name)}"
@@ -4434,8 +4560,9 @@ def compute_curve(
         raise TypeError(f"{min(evaluate_options)} applies only to the score, not to the {name}")
     if name == "return":
         return _smooth_returns(run.returns)
-    if run._snapshot_interval is None:
-        raise ValueError(f"the {name} curve needs snapshots: train with snapshot_interval")
+    if run._snapshot_interval is None or run._gamma is None:
+        suggestion = "train with snapshot_interval, or pass them to make_run"
+        raise ValueError(f"the {name} curve needs snapshots: {suggestion}")
 
     is_finite = np.isfinite(run.snapshots.max(-1)).all(-1)
     snapshots = run.snapshots[..., : _count_leading_true(is_finite), :, :]
@@ -4444,7 +4571,7 @@ def compute_curve(
     if len(stack) == 0:  # the agent had overflowed before this run
         values: Any = []
     elif name == "score":
-        values = evaluate(env, replace(run, Q=stack), **evaluate_options).mean
+        values = evaluate(env, make_run(env, stack), **evaluate_options).mean
     else:
         with np.errstate(over="ignore", invalid="ignore"):
             values = _compare_with_model(env, stack, run._gamma, name)
@@ -4869,7 +4996,7 @@ def _train_in_executor(executor: Executor, job: _Job, progress: _Progress) -> li
 #
 # Each number of the scalar loop becomes an array with one entry for each of N trials, so they share
 # the cost of every NumPy call. `_VectorSingle` and its subclasses are the array forms of the
-# agents. They call the core's target and step functions, and read the same random streams, so each
+# agents. They call the core's `td_target` and `gradient`, and read the same random streams, so each
 # trial gets exactly the numbers of `train`.
 #
 # With tens of trials, the time depends on the number of NumPy calls and not on N. Three costs shape
@@ -5207,8 +5334,7 @@ class _VectorSingle:
     def descend(self, flat_index: Array, target: Array) -> None:
         flat_W = self.W.ravel()
         weights = flat_W[flat_index]
-        _apply_gradient_step(weights, None, target, self.step_size)
-        flat_W[flat_index] = weights
+        flat_W[flat_index] = weights - self.step_size * gradient(None, weights, target)
 
     def end_episode(self, index: _Index) -> None:
         """Advance the schedules of the active trial or trials at `index`."""
@@ -5254,7 +5380,9 @@ class _VectorTable(_VectorSingle):
         return action
 
     def descend(self, flat_index: Array, target: Array) -> None:
-        _apply_table_step(self.W.ravel(), flat_index, target, self.step_size)
+        flat_Q = self.W.ravel()
+        values = flat_Q[flat_index]
+        flat_Q[flat_index] = values + self.step_size * (target - values)
 
 
 class _VectorSarsa(_VectorSingle):
@@ -5373,7 +5501,8 @@ class _VectorModelBased(_VectorSingle):
         T = self.build_targets(self.W, self.shared_gamma, self.sweeps)
         lr = np.zeros(model.n_states // self.n_states)  # it stays 0 for a finished trial
         lr[self.first_row // self.n_states] = self.step_size
-        _apply_gradient_step(self.W, None, T, lr.repeat(self.n_states)[:, np.newaxis])
+        lr_by_row = lr.repeat(self.n_states)[:, np.newaxis]
+        self.W -= lr_by_row * gradient(None, self.W, T)
 
 
 _VECTOR_CLASSES: dict[type[Agent], type[_VectorSingle]] = {
@@ -5597,9 +5726,9 @@ def plot(
 
     runs    a `Run`, a `Solution`, an array of returns ([episodes] or [seeds,episodes]), or a dict
             of names to any of these
-    panels  a list of the names below. By default it has "return" for runs and arrays, "residual"
-            for solutions, and "map" if the environment is a grid that fits every Q, and the first
-            Q is finite.
+    panels  a list of the names below. By default it has "return" if there are any returns, and
+            "residual" for solutions. It adds "map" if the environment is a grid that fits every Q,
+            and the first Q is finite.
     ax      your own axes to draw in, or a list with one for each panel
 
     return    a moving average of the training returns, which includes the cost of exploring
@@ -5656,7 +5785,7 @@ def _name_items(runs: Any, shape: tuple[int, int]) -> dict[Any, Any]:
             continue
         items[name] = returns = _to_float_array("each of runs, if not a Run or a Solution,", item)
         if returns.shape == shape:
-            suggestion = "to draw values, pass train(env, weights=Q, episodes=0)"
+            suggestion = "to draw values, pass make_run(env, Q)"
             raise TypeError(f"runs has an array shaped like Q, not like returns: {suggestion}")
         if returns.ndim not in (1, 2) or not np.isfinite(returns).all():
             raise ValueError("returns in runs must be finite, and [episodes] or [seeds,episodes]")
@@ -5665,14 +5794,18 @@ def _name_items(runs: Any, shape: tuple[int, int]) -> dict[Any, Any]:
 
 def _select_default_panels(items: dict[Any, Any], grid: _Grid | None) -> list[str]:
     is_solution = [isinstance(item, Solution) for item in items.values()]
+    has_returns = [
+        item.returns.size > 0 if isinstance(item, Run) else not isinstance(item, Solution)
+        for item in items.values()
+    ]
     tables = [item.Q for item in items.values() if isinstance(item, Run | Solution)]
     fits_grid = grid is not None and {Q.shape[-2] for Q in tables} == {grid.letters.size}
     is_included = {
-        "return": not all(is_solution),
+        "return": any(has_returns),
         "residual": any(is_solution),
         "map": fits_grid and _is_finite_table(tables[0]),
     }
-    return [panel for panel in is_included if is_included[panel]]
+    return [panel for panel in is_included if is_included[panel]] or ["return"]
 
 
 def _check_panels(panels: str | Sequence[str], ax: Any) -> list[str]:

@@ -393,6 +393,11 @@ def test_td_target_takes_lists_arrays_and_batches():
     assert fq.td_target(1.0, [-np.inf], True) == fq.td_target([1.0], [[-np.inf]], [True]) == 1
 
 
+@cases("row", [[1.0, np.nan], [np.nan, 1.0], [[1.0, np.nan]] * 2])
+def test_td_target_is_nan_if_any_next_value_is(row):
+    assert np.isnan(fq.td_target(0.0, row, False)).all()
+
+
 @cases("rewards", [np.zeros(2), [0, 0], np.zeros((2, 1)), 0])
 def test_td_target_never_broadcasts_a_batch(rewards):
     assert fq.td_target(rewards, [[1.0, 5], [2, 0]], [[False], [False]], 1).tolist() == [5, 2]
@@ -439,6 +444,19 @@ def test_select_action_has_epsilon_greedy_probabilities(values, epsilon, expecte
     assert_allclose(np.bincount(actions, minlength=4) / 200, expected)
 
 
+@given(rngs, st.sampled_from([2, 15, 16, 300]), st.sampled_from([0, 0.3]))
+def test_select_action_selects_by_its_draw_among_any_number_of_actions(rng, action_count, epsilon):
+    values = rng.choice([-np.inf, *range(action_count // 3 + 1)], action_count)
+    values[rng.choice([0, -1])] = max(values.max(), 0)
+    for draw in rng.random(9):
+        explores = draw < epsilon
+        position = draw / epsilon if explores else (draw - epsilon) / (1 - epsilon)
+        candidates = np.flatnonzero(values > -np.inf if explores else values == values.max())
+        fixed_rng = types.SimpleNamespace(random=iter([draw]).__next__)
+        expected = candidates[int(position * len(candidates))]
+        assert fq.select_action(values, epsilon, fixed_rng) == expected
+
+
 @cases(
     "name, invalid",
     [("values", np.zeros((3, 2))), ("values", 3), ("values", []), ("epsilon", 10), ("rng", 0)],
@@ -459,7 +477,8 @@ def test_select_action_reports_a_row_with_no_finite_maximum(values, epsilon):
 @given(rngs)
 def test_build_tensor_target_is_the_mean_td_target(rng):
     Q, counts = rng.normal(size=(4, 3)), np.zeros((4, 3, 4), int)
-    reward_sums, visits, expected = np.zeros((3, 4, 3))
+    reward_sums, visits = np.zeros((2, 4, 3))
+    expected = Q.copy()
     for _ in range(20):
         s, a, s2 = rng.integers([4, 3, 4])
         reward, terminated = rng.normal(), rng.random() < 0.3
@@ -471,6 +490,21 @@ def test_build_tensor_target_is_the_mean_td_target(rng):
     assert_allclose(fq.build_tensor_target(Q, counts, reward_sums, visits, 0.7), expected)
 
 
+def test_build_tensor_target_gives_an_unvisited_state_no_gradient():
+    X, W = np.ones((2, 1)), np.zeros((1, 1))
+    for _ in range(200):
+        T = fq.build_tensor_target(fq.predict(X, W), np.zeros((2, 1, 2)), [[1], [0]], [[1], [0]])
+        W -= 0.1 * fq.gradient(X, W, T)
+    assert W.item() == pytest.approx(1)
+
+
+def test_build_tensor_target_takes_fractional_visits_and_a_masked_Q():
+    T = fq.build_tensor_target(
+        [[4, -np.inf, 3]], [[[0.25], [0], [0]]], [[1, 0, 0]], [[0.5, 0, 0]], 1
+    )
+    assert T.tolist() == [[4, 0, 3]]
+
+
 @cases(
     "name, invalid",
     [
@@ -478,6 +512,8 @@ def test_build_tensor_target_is_the_mean_td_target(rng):
         ("counts", np.zeros((3, 3, 2))),
         ("reward_sums", np.zeros((3, 2, 3))),
         ("visits", np.zeros((3, 1))),
+        ("visits", [[1, 1], [1, -1], [1, 1]]),
+        ("visits", [[1, 1], [1, np.nan], [1, 1]]),
         ("gamma", 99),
     ],
 )
@@ -500,6 +536,20 @@ def test_update_functions_match_a_hand_calculation(update, options, terminated, 
     W = np.array([[0.0, 1.0], [2.0, 4.0]])
     update(W, 0, 1, 0.0, 1, terminated, gamma=0.5, **options)
     assert_allclose(W, [[0, expected], [2, 4]])
+
+
+@cases("dtype", [np.float64, np.float32])
+@cases(
+    "update, options",
+    [
+        (fq.table_update, {}),
+        *itertools.product([fq.single_update, fq.batch_update], [{}, {"features": np.identity(2)}]),
+    ],
+)
+def test_update_functions_return_the_loss_from_before_the_step(update, options, dtype):
+    step_loss = update(np.array([[0, 1], [2, 4]], dtype), 0, 1, 2, 1, False, gamma=0.5, **options)
+    assert type(step_loss) is float
+    assert step_loss == (2 + 0.5 * 4 - 1) ** 2
 
 
 @cases("update", [fq.single_update, fq.batch_update])
@@ -584,6 +634,19 @@ def test_single_update_scales_its_largest_step_size_to_the_features():
         fq.single_update(np.zeros((1, 2)), **VALID_TRANSITION, features=X, lr=0.13)
     with pytest.raises(ValueError, match="features"):
         fq.single_update(np.zeros((2, 2)), **VALID_TRANSITION, features=X)
+
+
+@cases("update", [fq.single_update, fq.batch_update])
+@cases("value, maximum", [(True, "0.025"), (np.uint8(16), "9.76563e-05"), (np.float32(1), "0.025")])
+def test_update_functions_warn_alike_for_features_of_any_type(update, value, maximum):
+    with pytest.warns(UserWarning, match=f"lr exceeds {maximum}"):
+        update(np.zeros((20, 2)), **VALID_TRANSITION, features=np.full((2, 20), value))
+
+
+@every_update
+def test_update_functions_say_that_they_take_one_transition(update):
+    with pytest.raises(TypeError, match="one transition"):
+        update(np.zeros((2, 2)), *(np.full(3, value) for value in VALID_TRANSITION.values()))
 
 
 @every_update
@@ -996,6 +1059,23 @@ def test_single_and_batch_match_a_literal_identity_matrix(options):
     assert_same_run(literal, fq.train(LAKE, "single", **options))
     assert_same_run(literal, fq.train(LAKE, "single", features=np.identity(16), **options))
     assert_same_run(literal, fq.train_many(LAKE, "batch", seeds=[0, 1], **options), 0)
+
+
+@cases(
+    "method, update, options",
+    [
+        ("table", fq.table_update, {"alpha": 0.3}),
+        *((fq.Single, fq.single_update, {"lr": 0.1, "features": X}) for X in (None, BIAS)),
+        *((fq.Batch, fq.batch_update, {"lr": 0.1, "features": X}) for X in (None, BIAS)),
+    ],
+)
+def test_agent_takes_the_same_steps_as_its_update_function(method, update, options):
+    env = TransitionRecorder(fq.lake())
+    W = np.random.default_rng(0).random((16 if options.get("features") is None else 17, 4))
+    run = fq.train(env, method, episodes=9, weights=W, gamma=0.9, **options)
+    for transition in env.log:
+        update(W, *transition, gamma=0.9, **options)
+    assert_allclose(run.W, W, rtol=1e-12)
 
 
 def test_single_learns_the_lake_with_a_bias_feature():
@@ -2224,6 +2304,12 @@ def test_modelbased_keeps_the_loaded_values_of_unvisited_pairs(features):
     assert_array_equal(run.Q[is_unvisited], Q[is_unvisited])
 
 
+def test_modelbased_never_bootstraps_from_an_unavailable_action_in_a_later_sweep():
+    agent = fq.ModelBased(2, 2, weights=[[0, 0], [-8, -np.inf]], sweeps=3, lr=0.5, gamma=0.5)
+    agent.learn(0, 0, 1.0, 1, False)
+    assert agent.Q[0, 0] == -3
+
+
 def test_modelbased_bootstraps_from_an_unvisited_pair_in_every_sweep():
     agent = fq.ModelBased(2, 1, weights=[[0], [8]], sweeps=3, lr=0.5, gamma=0.5)
     agent.learn(0, 0, 1.0, 1, False)
@@ -3051,11 +3137,8 @@ def test_train_shows_progress_on_one_line_of_stderr(capsys):
     [
         *itertools.product(["table", "single", "batch", "sarsa", "double"], ["td_target"]),
         *itertools.product(["single", "batch", "sarsa", "double", "model"], ["gradient"]),
-        *itertools.product(["single", "sarsa", "double"], ["_apply_single_step"]),
         *itertools.product(["single", "batch", "double", "model", "optimistic"], ["select_action"]),
         ("model", "build_tensor_target"),
-        ("batch", "_apply_batch_step"),
-        ("table", "_apply_table_step"),
     ],
 )
 def test_train_calls_the_core_functions_on_every_step(method, name, monkeypatch):
@@ -3084,7 +3167,7 @@ def test_train_calls_a_subclass_that_was_added_to_METHODS(monkeypatch):
 
 
 def test_train_learns_nothing_if_the_step_is_deleted():
-    edited = load_edited_module("W[s, a] = weight - lr * gradient(None, weight, target)", "pass")
+    edited = load_edited_module("weight - self.lr * gradient(None, weight, target)", "weight")
     with pytest.warns(UserWarning, match="never changed"):
         run = edited.train(edited.lake("SFG"), "single", episodes=20)
     assert_array_equal(run.W, fq.Single(3, 4).W)
@@ -3442,6 +3525,81 @@ def test_run_act_gives_an_action_for_each_seed():
         runs.act(5)
 
 
+# ---- A run from your own loop --------------------------------------------------------------------
+
+
+@cases("env", [fq.lake(), fq.mdp(make_masked_table()), TableEnv(make_masked_table(), 3)])
+@cases("train", [fq.train, functools.partial(fq.train_many, seeds=range(3))])
+def test_make_run_has_the_curves_of_the_run_that_gave_its_arrays(env, train):
+    options = {"snapshot_interval": 10, "gamma": 0.8}
+    expected = train(env, episodes=25, **options)
+    lists = {name: getattr(expected, name).tolist() for name in ("returns", "lengths", "snapshots")}
+    run = fq.make_run(env, expected.Q.tolist(), **lists, **options)
+    assert_same_run(run, expected)
+    assert run.act(0) == expected.act(0)
+    for name in "return", "score", "loss", "error":
+        sample = {"episodes": 3, "max_steps": 9} if name == "score" else {}
+        curves = (fq.compute_curve(env, each, name, **sample) for each in (run, expected))
+        for actual_values, expected_values in zip(*curves, strict=True):
+            assert_array_equal(actual_values, expected_values)
+
+
+def test_make_run_copies_its_arrays_and_applies_the_masks_of_an_mdp():
+    env = fq.mdp(make_masked_table())
+    arrays = {"Q": np.ones((4, 3)), "returns": np.ones(1), "snapshots": np.ones((2, 4, 3))}
+    run = fq.make_run(env, **arrays, snapshot_interval=1, gamma=1)
+    for array in arrays.values():
+        array[:] = 7
+    expected = np.where(np.isinf(fq.solve(env).Q), -np.inf, 1)
+    assert_array_equal([run.Q, run.W, *run.snapshots], [expected] * 4)
+    assert run.returns.tolist() == [1]
+    assert run.act(0) == 1
+
+
+def test_make_run_never_resets_and_needs_only_Q():
+    env = fq.lake()
+    env.unwrapped.reset = env.unwrapped.step = lambda *args, **options: pytest.fail("it ran")
+    solution = fq.solve(LAKE)
+    run = fq.make_run(env, solution.Q)
+    assert fq.evaluate(LAKE, run) == fq.evaluate(LAKE, solution)
+    assert fq.show(env, run) == fq.show(env, solution)
+    (axes,) = fq.plot(env, run).axes
+    assert axes.images[0].get_array()[0, 0] == solution.Q[0].max()
+
+
+@cases(
+    "options, cause",
+    [
+        ({"Q": ZEROS.T}, r"Q .*\[16, 4\]"),
+        ({"Q": ZEROS[0]}, "Q"),
+        ({"Q": np.zeros((0, 16, 4))}, "Q"),
+        ({"Q": ZEROS + np.nan}, "Q"),
+        ({"Q": [ZEROS] * 3}, r"returns .*\[3, episodes\]"),
+        ({"returns": [[0] * 4]}, "returns"),
+        ({"returns": [0, 1, np.inf, 0]}, "returns"),
+        ({"returns": [[0], [0, 1]]}, "returns"),
+        ({"lengths": [1, 2, 3]}, "lengths"),
+        ({"lengths": [1, 2, 3, 0.5]}, "lengths"),
+        ({"snapshots": ZEROS}, "snapshots"),
+        ({"snapshots": np.zeros((2, 16, 4))}, "snapshots must have 3.*before training"),
+        ({"snapshots": np.full((3, 16, 4), np.inf)}, "snapshots"),
+        ({"snapshots": None}, "snapshots"),
+        ({"snapshot_interval": None}, "snapshot_interval"),
+        ({"gamma": None}, "gamma"),
+        ({"gamma": 2}, "gamma"),
+    ],
+)
+def test_make_run_names_an_invalid_argument(options, cause):
+    arrays = {"Q": ZEROS, "returns": [0] * 4, "snapshots": np.zeros((3, 16, 4))}
+    with pytest.raises((ValueError, TypeError), match=cause):
+        fq.make_run(LAKE, **arrays | {"snapshot_interval": 2, "gamma": 0.9} | options)
+
+
+def test_make_run_warns_of_snapshots_that_were_not_copied():
+    with pytest.warns(UserWarning, match=r"copy\(\)"):
+        fq.make_run(LAKE, ZEROS, snapshots=[ZEROS, ZEROS], snapshot_interval=1, gamma=1)
+
+
 # ---- Scoring -------------------------------------------------------------------------------------
 
 
@@ -3532,6 +3690,55 @@ def test_evaluate_does_not_replay_the_training_episodes(seed):
     run = fq.train(CoinGuessEnv(), "optimistic", episodes=300, seed=seed)
     mean, stderr = fq.evaluate(CoinGuessEnv(), run, episodes=300, seed=seed)
     assert mean == pytest.approx(0.5, abs=3 * stderr)
+
+
+class Bandit(gym.Env):
+    """Two arms, which give a reward of 1 with probabilities 0.5 and 0.4."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        return 0, float(self.np_random.random() < 0.5 - 0.1 * action), True, False, {}
+
+
+@cases("ignores_seed", [False, True])
+def test_evaluate_and_make_run_do_not_change_what_an_own_loop_learns(ignores_seed):
+    def learn_values(is_scored):
+        env, Q = gym.Wrapper(Bandit()), np.zeros((1, 2))
+        env.reset(seed=1)
+        if ignores_seed:
+            env.unwrapped.reset = lambda **options: (0, {})
+        for episode in range(1000):
+            env.reset()
+            action = episode % 2
+            _, reward, *_ = env.step(action)
+            fq.table_update(Q, 0, action, reward, 0, True, alpha=1 / (1 + episode // 2))
+            if is_scored and episode % 20 == 0:
+                fq.evaluate(env, fq.make_run(env, Q), episodes=5)
+        assert env.np_random_seed == 1
+        return Q
+
+    assert_array_equal(Q := learn_values(is_scored=True), learn_values(is_scored=False))
+    assert_allclose(Q, [[0.5, 0.4]], atol=0.06)
+
+
+def test_evaluate_restores_the_generator_after_an_error():
+    env = TableEnv(make_masked_table(), 3)
+    generator = env.np_random
+    with pytest.raises(ValueError, match="unavailable"):
+        fq.evaluate(env, [0] * 4)
+    assert env.np_random is generator
+
+
+def test_evaluate_samples_each_policy_of_a_stack_independently():
+    means, errors = fq.evaluate(Bandit(), [[0]] * 40, episodes=50)
+    assert means.std(ddof=1) == pytest.approx(errors.mean(), rel=0.3)
+    # One policy keeps the numbers of version 0.5, and is the first of a stack.
+    assert fq.evaluate(Bandit(), [0], episodes=50).mean == means[0] == 0.58
 
 
 def test_evaluate_and_ceiling_are_exact_and_render_nothing(monkeypatch):
@@ -3632,7 +3839,8 @@ def test_compute_curve_applies_the_masks_of_a_table_that_training_has_not_seen()
 def test_compute_curve_samples_scores_without_a_table():
     run = fq.train(CoinGuessEnv(), episodes=9, snapshot_interval=9)
     _, scores = fq.compute_curve(CoinGuessEnv(), run, "score", episodes=7, seed=1)
-    assert scores[1] == fq.evaluate(CoinGuessEnv(), run, episodes=7, seed=1).mean
+    policies = run.snapshots.argmax(-1)
+    assert_array_equal(scores, fq.evaluate(CoinGuessEnv(), policies, episodes=7, seed=1).mean)
     with pytest.raises(ValueError, match="table P"):
         fq.compute_curve(CoinGuessEnv(), run, "loss")
 
