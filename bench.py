@@ -9,6 +9,7 @@ and --planning, first run `pip install ".[peers]"`.
 """
 
 import argparse
+import inspect
 import json
 import math
 import multiprocessing
@@ -16,9 +17,12 @@ import os
 import platform
 import re
 import runpy
+import shutil
 import signal
 import sys
+import tempfile
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -52,6 +56,7 @@ Entries = list[Entry]
 MAX_IDENTITY_STATES = 100  # above this, `batch` skips the identity matrix, which is too slow
 MIN_SECONDS = 0.05  # a faster call is repeated, so that the clock can measure it
 REPEATS = 3
+MAX_UNLIMITED_STEPS = 100_000  # as in `train`, the longest episode if there is no time limit
 # A run of 0 episodes gives the shape of Q, and `simulated`.
 get_untrained_run = lru_cache(1)(partial(fq.train, episodes=0))
 
@@ -165,10 +170,11 @@ def make_method_entries(env: Env, method: str, with_identity: bool) -> Entries:
 class MatchedTable(fq.Table):
     """The Q-table with the default settings and the starting weights of `single`."""
 
-    def __init__(self, *shape: int, seed: int) -> None:
-        network = fq.Single(*shape, seed=seed)
+    def __init__(self, n_states: int, n_actions: int, *, seed: int) -> None:
+        network = fq.Single(n_states, n_actions, seed=seed)
         super().__init__(
-            *shape,
+            n_states,
+            n_actions,
             seed=seed,
             weights=network.W,
             gamma=network.gamma,
@@ -194,14 +200,14 @@ def run_textbook_loop(env: Env, episodes: int, seed: int) -> tuple[Array, int]:
     is_plain = all(x.space == gym.spaces.Discrete(x.n) for x in (states, actions))
     number, element = (int, int) if is_plain else (states.number, actions.element)
     uses_masks = not isinstance(env.unwrapped, TaxiEnv)
+    step_limit = sys.maxsize if env.has_wrapper_attr("_max_episode_steps") else MAX_UNLIMITED_STEPS
     np.random.seed(seed)
     Q = np.zeros((states.n, actions.n))
     steps = 0
     for i in range(episodes):
         observation, info = env.reset(seed=None if i else seed)
         state = number(observation)
-        terminated = truncated = False
-        while not (terminated or truncated):
+        for _ in range(step_limit):
             if "action_mask" in info and uses_masks:
                 Q[state, np.logical_not(actions.allowed(info["action_mask"]))] = -np.inf
             action: Any = np.argmax(Q[state] + np.random.randn(actions.n) / (i + 1))
@@ -211,6 +217,11 @@ def run_textbook_loop(env: Env, episodes: int, seed: int) -> tuple[Array, int]:
             Q[state, action] += 0.8 * (target - Q[state, action])
             state = next_state
             steps += 1
+            if terminated or truncated:
+                break
+        else:
+            suggestion = "set a time limit, with gym.wrappers.TimeLimit"
+            raise UsageError(f"an episode reached {step_limit:,} steps: {suggestion}")
     return Q, steps
 
 
@@ -322,6 +333,10 @@ def call_in_worker(function: Any, get_env: Callable[[], Env], learner: Learner) 
 
 def map_learners(function: Callable[[Env, Learner], Any], env: Env, learners: Learners) -> Row:
     """`function(env, learner)` for each learner, by name, computed on all the cores."""
+    if isinstance(env.unwrapped, gym.utils.EzPickle):
+        # A worker would rebuild it from its constructor's arguments, and lose any later edit.
+        results = report_progress(map(partial(function, env), learners.values()), len(learners))
+        return dict(zip(learners, results, strict=True))
     get_env = CloudpickleWrapper(lambda: env)  # which can pickle a class from the user's file
     # Ctrl-C ends a forked worker silently. Other start methods print a warning about semaphores.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
@@ -427,7 +442,7 @@ def run_timing_benchmark(env: Env, args: Options) -> Rows:
     return rows
 
 
-def state_timing_answer(rows: Rows) -> str:
+def format_timing_answer(rows: Rows) -> str:
     """One sentence that compares `single` with the matched table."""
     table, network = (
         next(row for row in rows if row["method"] == name) for name in ("matched table", "single")
@@ -754,24 +769,23 @@ class Progress(NamedTuple):
     run: fq.Run | None  # the longest run, if it is to be plotted
 
 
-def select_snapshot_interval(env: Env, args: Options) -> int:
-    """An interval that gives as many snapshots as are fast to score, and that fit in memory."""
+def select_snapshot_interval(env: Env, args: Options) -> int | None:
+    """An interval that gives as many snapshots as are fast to score exactly, and fit in memory."""
     blank_run, episodes = get_untrained_run(env), max(args.episodes)
-    exact_count = 200 if is_small(env) else 40
-    sampled_count = min(20, episodes // 40)  # so that each is scored on about 10 episodes or more
-    count = exact_count if blank_run.simulated else sampled_count
+    if not blank_run.simulated:
+        return None
     spare_elements = fq.MAX_NUMBERS // args.seeds - 2 * episodes
-    count = min(count, spare_elements // (4 * blank_run.Q.size))
+    count = min(200 if is_small(env) else 40, spare_elements // (4 * blank_run.Q.size))
     return math.ceil(int(episodes) / max(count, 1))
 
 
-def measure_progress(args: Options, interval: int, env: Env, learner: Learner) -> Progress:
+def measure_progress(args: Options, interval: int | None, env: Env, learner: Learner) -> Progress:
     """Train once with snapshots. A number of --episodes that has none needs a run of its own."""
     longest, seeds = max(args.episodes), range(args.seeds)
     run = learner(env, longest, seeds, snapshot_interval=interval)
     has_history = run.returns.size > 0  # a user's function reports only its final Q and its steps
     Q_by_episodes = {longest: run.Q}
-    if has_history:
+    if interval is not None:
         Q_by_episodes |= {k * interval: Q for k, Q in enumerate(run.snapshots.swapaxes(0, 1))}
     costs = {}
     for episodes in args.episodes:
@@ -784,26 +798,19 @@ def measure_progress(args: Options, interval: int, env: Env, learner: Learner) -
             "training reward": run.returns[:, :episodes].mean() if has_history else None,
         }
 
-    # If scores are sampled, the stages that get a row take half of the episodes for scoring.
-    scores: dict[int, Array] = {}
-    for stages in filter(None, [costs.keys(), Q_by_episodes.keys() - costs.keys()]):
-        stacked_Q = np.concatenate([Q_by_episodes[episodes] for episodes in stages])
-        stacked_scores = score_policies(env, stacked_Q, longest // (2 * len(stages)))
-        scores |= zip(stages, np.split(stacked_scores, len(stages), axis=1), strict=True)
+    stage_count = len(Q_by_episodes)
+    stacked_Q = np.concatenate(list(Q_by_episodes.values()))
+    stacked_scores = score_policies(env, stacked_Q, longest // stage_count)
+    scores = dict(zip(Q_by_episodes, np.split(stacked_scores, stage_count, axis=1), strict=True))
     return Progress(scores, costs, run if args.plot and has_history else None)
 
 
-def compute_target_score(planner: fq.Score, sampling_error: Any) -> Any:
-    """The lowest score within 5% of the planner's, less three standard errors of any sampling."""
-    return planner.mean - 0.05 * abs(planner.mean) - 3 * np.hypot(sampling_error, planner.stderr)
-
-
-def find_episodes_to_target(scores_by_episodes: dict[int, Array], planner: fq.Score) -> int | None:
+def find_episodes_to_target(scores_by_episodes: dict[int, Array], target: float) -> int | None:
     """The first stage from which the mean score stays on target, or None if the last one misses."""
     first_stage = None
     for episodes in sorted(scores_by_episodes, reverse=True):
-        scores, errors = scores_by_episodes[episodes]
-        if scores.mean() < compute_target_score(planner, compute_mean_sampling_error(errors)):
+        scores, _ = scores_by_episodes[episodes]
+        if scores.mean() < target:
             break
         first_stage = episodes
     return first_stage
@@ -820,27 +827,32 @@ def compare_learners(env: Env, args: Options, learners: Learners) -> Rows:
     resolve_seed_count(env, args, lake_default=80)
     measure = partial(measure_progress, args, select_snapshot_interval(env, args))
     progress_by_name: dict[str, Progress] = map_learners(measure, env, learners)
-    planner = None
     reference_rows = []
-    with suppress(ValueError):  # the planner needs a table P, and the ceiling an exact score
-        sample_size = compute_sample_size(max(args.episodes) * args.seeds)
-        planner = fq.evaluate(env, fq.solve(env), episodes=sample_size)
-        reference_rows.append({"method": "planner", "score": planner.mean})
+    target = None
+    if get_untrained_run(env).simulated:  # sampled scores are too noisy to compare with a target
+        planner_score = fq.evaluate(env, fq.solve(env)).mean
+        target = planner_score - 0.05 * abs(planner_score)
+        reference_rows.append({"method": "planner", "score": planner_score})
         reference_rows.append({"method": "ceiling", "score": fq.ceiling(env)})
+    else:
+        with suppress(ValueError):  # the planner needs a table P
+            sample_size = compute_sample_size(max(args.episodes) * args.seeds)
+            mean, stderr = fq.evaluate(env, fq.solve(env), episodes=sample_size)
+            reference_rows.append({"method": "planner", "score": mean, "+-95%": 1.96 * stderr})
 
     rows = []
     for name, progress in progress_by_name.items():
         target_columns: Row = {}
-        if planner is not None:
-            reached = find_episodes_to_target(progress.scores, planner)
+        if target is not None:
+            reached = find_episodes_to_target(progress.scores, target)
             seconds = None if reached is None else time_ordinary_run(env, learners[name], reached)
             target_columns = {"episodes to target": reached, "seconds to target": seconds}
         for episodes in args.episodes:
             scores, errors = progress.scores[episodes]
             row = {"method": name, "episodes": episodes} | progress.costs[episodes]
             row |= summarise_scores(scores, errors)
-            if planner is not None:
-                row["solved"] = np.mean(scores >= compute_target_score(planner, errors))
+            if target is not None:
+                row["solved"] = np.mean(scores >= target)
             rows.append(row | target_columns)
     if args.plot:
         runs = {name: progress.run for name, progress in progress_by_name.items() if progress.run}
@@ -854,13 +866,43 @@ def save_plot(env: Env, runs: dict[str, Any], path: str) -> None:
     if get_untrained_run(env).simulated:
         runs = runs | {"planner": fq.solve(env)}
         panels = ["score", "map"] if isinstance(env.unwrapped, FrozenLakeEnv) else ["score"]
-    fq.plot(env, runs, panels=panels).savefig(path, dpi=100)
+    figure = fq.plot(env, runs, panels=panels)
+    target_path = Path(path).resolve()
+    try:  # an existing file is replaced only when the new one is complete
+        with tempfile.TemporaryDirectory(dir=target_path.parent) as directory:
+            temporary_path = Path(directory, Path(path).name)
+            figure.savefig(temporary_path, dpi=100)
+            if target_path.exists():
+                shutil.copymode(target_path, temporary_path)
+            temporary_path.replace(target_path)
+    except OSError as error:
+        raise UsageError(f"--plot {path}: {error.strerror or error}") from None
 
 
-def state_learning_answer(rows: Rows) -> str:
-    """One sentence that names the first method to reach the target."""
+def format_learning_answer(rows: Rows) -> str:
+    """The first method to reach the target, or why there is no useful target."""
     if "episodes to target" not in rows[0]:
-        return "There is no target, because the environment has no table P to solve."
+        return (
+            "There is no target, because the scores are sampled. For exact scores and a target, "
+            "write the problem as frozen_q.mdp(P, ...)."
+        )
+    return f"{format_planner_caveat(rows)} {format_first_to_target(rows)}".strip()
+
+
+def format_planner_caveat(rows: Rows) -> str:
+    """A warning if the planner is over 10% below the ceiling. On the 8x8 lake it is 5.5% below."""
+    scores = {row["method"]: row["score"] for row in rows}
+    planner, ceiling = scores.get("planner", 0), scores.get("ceiling", 0)
+    if math.isclose(planner, ceiling, rel_tol=0.1, abs_tol=1e-12):
+        return ""
+    return (
+        f"The planner scores {planner:.3g}, far below the ceiling of {ceiling:.3g}, because it "
+        "discounts rewards and ignores the time limit. So a poor policy can reach the target: "
+        "compare the scores too."
+    )
+
+
+def format_first_to_target(rows: Rows) -> str:
     reached = [row for row in rows if row.get("episodes to target") is not None]
     if not reached:
         return "No method reaches the target: try more --episodes."
@@ -918,8 +960,9 @@ def compute_softmax_target(model: fq.Model, Q: Array) -> Any:
 class ModelFromRandomWeights(fq.ModelBased):
     """The `model` method, starting from the weights that `single` would have."""
 
-    def __init__(self, *shape: int, seed: int) -> None:
-        super().__init__(*shape, seed=seed, weights=fq.Single(*shape, seed=seed).W)
+    def __init__(self, n_states: int, n_actions: int, *, seed: int) -> None:
+        weights = fq.Single(n_states, n_actions, seed=seed).W
+        super().__init__(n_states, n_actions, seed=seed, weights=weights)
 
 
 def run_ablation_benchmark(env: Env, args: Options) -> Rows:
@@ -950,7 +993,7 @@ class Mode(NamedTuple):
     measure: Callable[[Env, Options], Rows]
     accepts: str  # which of --methods, --mine and --env it takes
     defaults: dict[str, Any]
-    state_answer: Callable[[Rows], str] | None = None
+    format_answer: Callable[[Rows], str] | None = None
 
 
 # batch learns exactly what single does, so it is left out where only learning is measured.
@@ -962,21 +1005,21 @@ MODES = {
         run_timing_benchmark,
         "methods mine env",
         {"episodes": [400], "methods": TIMED_METHODS},
-        state_timing_answer,
+        format_timing_answer,
     ),
     "grid": Mode(run_grid_benchmark, "methods mine env", {"episodes": [500], "seeds": REPEATS}),
     "many": Mode(run_many_benchmark, "methods", {"episodes": [2000]}),
     "peers": Mode(run_peers_benchmark, "", {"episodes": [200], "seeds": REPEATS}),
     "planning": Mode(run_planning_benchmark, "", {"episodes": [1], "seeds": REPEATS, "map": "30"}),
     "learning": Mode(
-        run_learning_benchmark, "methods mine env", LEARNING_DEFAULTS, state_learning_answer
+        run_learning_benchmark, "methods mine env", LEARNING_DEFAULTS, format_learning_answer
     ),
     "ablations": Mode(run_ablation_benchmark, "methods", {"episodes": [500], "seeds": 64}),
     "plot": Mode(
         run_learning_benchmark,
         "methods mine env",
         LEARNING_DEFAULTS | {"episodes": [1000]},
-        state_learning_answer,
+        format_learning_answer,
     ),
 }
 TIMING_COLUMNS = [
@@ -1008,7 +1051,7 @@ LEGENDS = {
     "speed-up": "speed-up: the same, as a multiple of the calls of train_many. Each is timed once.",
     "score": "score: the greedy policy's expected return, {scoring}. It is the mean over\n"
     "  seeds, with its 95% margin. On a lake, it is the probability of reaching the goal.",
-    "solved": "solved: the fraction of seeds within 5% of the planner, allowing for any sampling.",
+    "solved": "solved: the fraction of seeds within 5% of the planner.",
     "episodes to target": "episodes to target: the first snapshot from which the mean score stays\n"
     "  within 5% of the planner's. Snapshots are {interval} episodes apart, but a function from\n"
     "  --mine is scored only at --episodes. A method that ends below the target shows never.",
@@ -1062,7 +1105,7 @@ def format_report(env: Env, args: Options, rows: Rows) -> str:
     problem = {"env": args.env} if args.env else {"map": args.map, "slippery": not args.no_slip}
     setup = {"mode": args.mode, **problem, "episodes": args.episodes, "seeds": args.seeds}
     is_exact = get_untrained_run(env).simulated
-    answer = mode.state_answer(rows) if mode.state_answer else None
+    answer = mode.format_answer(rows) if mode.format_answer else None
     if args.json:
         full_rows = [dict.fromkeys(columns) | row for row in rows]
         results = {"exact": is_exact, "rows": full_rows, "answer": answer}
@@ -1159,7 +1202,20 @@ def make_env(args: Options) -> Env:
         get_untrained_run(env)
     except (ValueError, OSError, ImportError, gym.error.Error) as error:
         raise UsageError(error) from None
+    if not get_untrained_run(env).simulated:
+        check_episode_ends(env)
     return env
+
+
+def check_episode_ends(env: Env) -> None:
+    """Train for one episode, so that `train` rejects an environment that never ends one."""
+    try:
+        fq.train(env, episodes=1)
+    except ValueError as error:
+        last_frame = traceback.extract_tb(error.__traceback__)[-1]
+        if last_frame.filename != inspect.getfile(fq):
+            raise  # an error in the user's code keeps its traceback
+        raise UsageError(error) from None
 
 
 def check_plot_path(path: Path) -> None:

@@ -538,7 +538,7 @@ def _check_update(
 
 
 def _make_unavailable_error(s: int, a: int) -> ValueError:
-    """The error for a step from a value of -inf, which would store NaN."""
+    """The error for learning from an unavailable action. A step from -inf would store NaN."""
     return ValueError(f"action {a} is unavailable in state {s}: its value is -inf")
 
 
@@ -701,7 +701,7 @@ class _Schedule:
 class Agent:
     """The base of every method, and of your own: write `learn`, which edits the table `self.Q`.
 
-    seed      fixes every random choice, including those that you make with `self.rng`; by default 0
+    seed      fixes every random choice, including those that you make with `self.rng`; None means 0
     gamma     the discount factor; by default 0.99
     epsilon   the probability of a random action; by default 1 / (10 + i / 50) in episode i
     weights   the starting W; by default zeros
@@ -712,8 +712,12 @@ class Agent:
     episode. A function's epsilon is clipped to [0, 1]. You may assign to any of the three later,
     and to gamma, W and Q.
 
-    `episode` counts the episodes that have ended. `available` [S,A] is false for the actions that
+    `episode` counts the episodes that have ended. Schedules advance only in `end_episode`, so a
+    continuing task should call that at intervals. `available` [S,A] is false for the actions that
     `restrict` has masked, and Q is -inf there.
+
+    An agent is not thread-safe, so guard it with a lock. Its transitions may come from several
+    interleaved episodes, except for `Sarsa`, which serves one episode at a time.
     """
 
     epsilon = _Schedule()
@@ -745,7 +749,8 @@ class Agent:
         self._value_bound = _ValueBound(self._divergence_margin)
         cls = type(self)
         self.reseed(_resolve_setting(cls, "seed", seed, 0))
-        self.gamma = _resolve_setting(cls, "gamma", gamma, 0.99)
+        # A class attribute hides the property's own check, so the constructor checks too.
+        self.gamma = _check_float("gamma", _resolve_setting(cls, "gamma", gamma, 0.99), 0, 1)
         self._initialise_rate("epsilon", epsilon, self._default_epsilon)
         weights = _resolve_setting(cls, "weights", weights, None)
         self._set_weights(self._make_initial_weights() if weights is None else weights)
@@ -767,7 +772,7 @@ class Agent:
     def learn(
         self, state: int, action: int, reward: float, next_state: int, terminated: bool
     ) -> None:
-        """Learn from one transition. The built-in agents validate it before changing anything."""
+        """Learn from one transition. The built-in agents first check it, and its action's mask."""
         raise NotImplementedError(f"{type(self).__name__} must define learn")
 
     def end_episode(self) -> None:
@@ -851,11 +856,17 @@ class Agent:
             self._has_masks = not self.available.all()
         self._apply_masks(slice(None))  # a table puts the -inf back, but a network does not
 
+    def _check_available(self, s: int, a: int) -> None:
+        if not self.available[s, a]:
+            raise _make_unavailable_error(s, a)
+
     def _initialise_rate(self, name: str, keyword: Schedule | None, default: Any) -> None:
         """Set one of the three rates, which are epsilon, alpha and lr."""
         setting = _resolve_setting(type(self), name, keyword, default)
-        setattr(self, name, setting)
-        self._initial_rates[name] = self._get_constant_rate(name)
+        # A class attribute hides the check in `_Schedule`, so a number is checked here too.
+        number = None if callable(setting) else self._check_rate(name, setting)
+        setattr(self, name, setting if number is None else number)
+        self._initial_rates[name] = math.nan if number is None else number
 
     def _get_constant_rate(self, name: str) -> float:
         """A rate's number, or NaN if the rate is a function or None. It calls no schedule."""
@@ -986,7 +997,6 @@ def _compute_noise_scale(episode: int) -> float:
 class Table(Agent):
     """The Q-table: Q[s,a] += alpha (target - Q[s,a]). Its other settings are `Agent`'s.
 
-    shape     n_states and n_actions, as for every agent
     alpha     the step size; by default 0.8. Above 1 it overshoots, and runs with a warning.
     gamma     the discount factor; by default 0.95
     epsilon   the probability of a random action. Without it, the table explores by adding Gaussian
@@ -1000,13 +1010,15 @@ class Table(Agent):
 
     def __init__(
         self,
-        *shape: int,
+        n_states: int,
+        n_actions: int,
+        *,
         alpha: Schedule | None = None,
         gamma: float | None = None,
         **settings: Any,
     ) -> None:
         gamma = _resolve_setting(type(self), "gamma", gamma, 0.95)
-        super().__init__(*shape, gamma=gamma, **settings)
+        super().__init__(n_states, n_actions, gamma=gamma, **settings)
         self._initialise_rate("alpha", alpha, 0.8)
 
     def act(self, state: int) -> int:
@@ -1022,8 +1034,8 @@ class Table(Agent):
         self, state: int, action: int, reward: float, next_state: int, terminated: bool
     ) -> None:
         s, a, r, s2 = _check_transition(self._shape, state, action, reward, next_state, terminated)
-        if self._has_masks and not self.available[s, a]:
-            raise _make_unavailable_error(s, a)
+        if self._has_masks:
+            self._check_available(s, a)
         target = td_target(r, self.values(s2), terminated, self.gamma)
         value = self._W.item(s, a)
         self._W[s, a] = value + self.alpha * (target - value)
@@ -1136,9 +1148,15 @@ class Single(Network):
     _max_step_size = 0.5
 
     def __init__(
-        self, *shape: int, replay: int | None = None, freeze: int | None = None, **settings: Any
+        self,
+        n_states: int,
+        n_actions: int,
+        *,
+        replay: int | None = None,
+        freeze: int | None = None,
+        **settings: Any,
     ) -> None:
-        super().__init__(*shape, **settings)
+        super().__init__(n_states, n_actions, **settings)
         replay = _resolve_setting(type(self), "replay", replay, 0)
         freeze = _resolve_setting(type(self), "freeze", freeze, 1)
         self.replay = _check_integer("replay", replay, 0)
@@ -1151,6 +1169,8 @@ class Single(Network):
         self, state: int, action: int, reward: float, next_state: int, terminated: bool
     ) -> None:
         s, a, r, s2 = _check_transition(self._shape, state, action, reward, next_state, terminated)
+        if self._has_masks:
+            self._check_available(s, a)
         if self.freeze > 1 and self._step_count % self.freeze == 0:  # off by default
             self._frozen_W = self.W.copy()
         self._update_weights(s, a, r, s2, terminated)
@@ -1218,10 +1238,10 @@ class Sarsa(Network):
 
     _max_step_size = 0.5
 
-    def __init__(self, *shape: int, **settings: Any) -> None:
+    def __init__(self, n_states: int, n_actions: int, **settings: Any) -> None:
         # This is {s': a'}, from `learn` until `act` takes that action.
         self._next_action_by_state: dict[int, int] = {}
-        super().__init__(*shape, **settings)
+        super().__init__(n_states, n_actions, **settings)
 
     def act(self, state: int) -> int:
         s = _check_integer("state", state, 0, self.n_states - 1)
@@ -1233,6 +1253,8 @@ class Sarsa(Network):
         self, state: int, action: int, reward: float, next_state: int, terminated: bool
     ) -> None:
         s, a, r, s2 = _check_transition(self._shape, state, action, reward, next_state, terminated)
+        if self._has_masks:
+            self._check_available(s, a)
         self._next_action_by_state.clear()
         next_action = self.act(s2)
         self._next_action_by_state[s2] = next_action
@@ -1290,6 +1312,8 @@ class Double(Network):
         self, state: int, action: int, reward: float, next_state: int, terminated: bool
     ) -> None:
         s, a, r, s2 = _check_transition(self._shape, state, action, reward, next_state, terminated)
+        if self._has_masks:
+            self._check_available(s, a)
         updated, other = (self.W1, self.W2) if self.rng.random() < 0.5 else (self.W2, self.W1)
         self._W = updated  # the weights that `descend` steps
         next_action = int(self._predict_values(updated, s2).argmax())
@@ -1347,6 +1371,9 @@ def explain(
     """Work through the step that `single_update` would take, without changing W.
 
     `available` [S,A] flags the actions that the target may use. By default it may use them all.
+
+    To explain an agent's step, pass `agent.lr` and `agent.gamma`. With features, an agent's default
+    lr is not the default here.
     """
     W, features = _check_network(W, features)
     s, a, r, s2 = _check_update(W, features, state, action, reward, next_state, terminated)
@@ -1769,16 +1796,26 @@ def _check_restriction(state: int, old_mask: Array, available: ArrayLike) -> Arr
 
 def _resolve_setting(cls: type[Agent], name: str, keyword: Any, default: Any) -> Any:
     """A setting's keyword if it was given, or else the class attribute, or else `default`."""
-    attribute = getattr(cls, name, None)
-    if attribute is None or inspect.isdatadescriptor(attribute):
-        return default if keyword is None else keyword
-    setting = attribute if keyword is None else keyword
-    if callable(setting) and name in ("epsilon", "alpha", "lr"):  # the attribute hides `_Schedule`
-        raise TypeError(
+    setting = _find_class_attribute(cls, name) if keyword is None else keyword
+    if setting is None:
+        setting = default
+    is_rate = name in ("epsilon", "alpha", "lr")
+    if is_rate and callable(setting) and not inspect.isdatadescriptor(getattr(cls, name)):
+        raise TypeError(  # because the attribute hides `_Schedule`
             f"{name} cannot be a function while {cls.__name__}.{name} is a class attribute: "
             f"delete that, and pass {name}= to train or to super().__init__"
         )
     return setting
+
+
+def _find_class_attribute(cls: type[Agent], name: str) -> Any:
+    """A subclass's or a mixin's default for a setting, or None. A mixin may come after `Agent`."""
+    for base in cls.__mro__:
+        if base is not Agent and name in vars(base):
+            attribute = getattr(base, name)
+            if not inspect.isdatadescriptor(attribute):
+                return attribute
+    return None
 
 
 class _ValueBound:
@@ -1948,7 +1985,7 @@ def _parse_line(line: str, location: str, expected_widths: set[int]) -> list[str
         is_undecodable = invalid_match[0] == "\ufffd"
         cause = "not UTF-8" if is_undecodable else f"{invalid_match[0]!r} is not S, F, H or G"
         raise ValueError(f"{location}: {cause}")
-    # Some people draw walls with #. That is likely if counting it as a cell makes the rows equal.
+    # A # may be meant as a wall. That is likely if counting it as a cell makes the rows equal.
     if hash_sign and not _INVALID_MAP_CHARACTER.search(line):
         widths = {len(row) for row in _split_rows(line.replace("#", "H"))}
         if len(widths | expected_widths) == 1:
@@ -2123,6 +2160,7 @@ def mdp(
 
     P            a table, where P[s][a] lists (probability, next_state, reward, terminated). Or an
                  array of probabilities, [A,S,S], [S,A,S] or [S,S,A]. Or A sparse matrices [S,S].
+                 Of the two state axes, the first is the state and the second is the next state.
     R            the rewards, if P is not a table: [S,A], [S], or shaped like P
     start        the start state, or a distribution [S]
     max_steps    the episode limit; by default 1,000
@@ -2242,7 +2280,8 @@ def _read_arrays(P: Any, R: Any, action_axis: int | None) -> _Outcomes:
     is_absorbing[state[is_available & moves_or_rewards]] = False
     terminated = is_absorbing[next_state] | is_exit[state]
     fields = pair, probability, next_state, reward, terminated
-    return _check_outcomes(S, A, fields, _PROBABILITY_TOLERANCE)
+    sum_hint = ": if P has the next state before the state, transpose those two axes"
+    return _check_outcomes(S, A, fields, _PROBABILITY_TOLERANCE, sum_hint)
 
 
 def _split_by_action(P: Any, R: Any, action_axis: int | None) -> tuple[Any, Any, bool]:
@@ -2295,8 +2334,13 @@ def _read_matrices(name: str, given: Any) -> Any:
         raise TypeError(f"{error}: {_IMPOSSIBLE_ACTION_HINT}") from None
 
 
-def _check_outcomes(S: int, A: int, fields: Iterable[Array], tolerance: float) -> _Outcomes:
-    """Check and normalise outcomes. `fields` holds the last five arrays of `_Outcomes`."""
+def _check_outcomes(
+    S: int, A: int, fields: Iterable[Array], tolerance: float, sum_hint: str = ""
+) -> _Outcomes:
+    """Check and normalise outcomes. `fields` holds the last five arrays of `_Outcomes`.
+
+    `sum_hint` ends the error message for probabilities that do not sum to 1.
+    """
     pair, p, next_state, reward, terminated = fields
     is_possible = p != 0
     unavailable_pairs = pair[is_possible & (reward == _UNAVAILABLE)]
@@ -2321,7 +2365,8 @@ def _check_outcomes(S: int, A: int, fields: Iterable[Array], tolerance: float) -
     reject_outcomes((terminated != 0) & (terminated != 1), "terminated is {}", terminated)
     total_by_pair = np.bincount(pair, p, A * S)
     total = total_by_pair[pair]
-    reject_outcomes(abs(total - 1) > tolerance, "the probabilities sum to {:g}, not 1", total)
+    sum_message = "the probabilities sum to {:g}, not 1" + sum_hint
+    reject_outcomes(abs(total - 1) > tolerance, sum_message, total)
     available = total_by_pair.reshape(A, S).T > 0
     has_actions: Any = available.any(1)
     has_no_action = ~has_actions[next_state] & (terminated == 0)
@@ -2471,6 +2516,9 @@ class _EnvAdapter:
         self.must_close = isinstance(env, str)  # a caller's own environment is left open
         if isinstance(env, str):
             env = _make_env(env, max_steps)
+        if isinstance(env, gym.vector.VectorEnv):
+            hint = "pass one environment or its id, and use train_many to train many seeds together"
+            raise TypeError(f"env is a vector environment: {hint}")
         if not isinstance(env, gym.Env):
             hint = f"call a class, wrap a table in {_MDP_CALL}, or port old gym code to gymnasium"
             raise TypeError(
@@ -2834,8 +2882,10 @@ class Model:
     def add(
         self, state: int, action: int, reward: float, next_state: int, terminated: bool
     ) -> None:
-        """Count one transition."""
+        """Count one transition. Its action must be available."""
         s, a, r, s2 = _check_transition(self._shape, state, action, reward, next_state, terminated)
+        if self.rewards.item(s, a) == _UNAVAILABLE:
+            raise _make_unavailable_error(s, a)
         counts = self._terminal_counts if terminated else self._nonterminal_counts
         count_index = counts.find_entry(s, a, s2)
         if r != 0:
@@ -3048,8 +3098,9 @@ def solve(
 
     With a learned model it is pessimistic. An action that was never tried is assumed to repeat the
     lowest known reward forever (at gamma = 1, for max(1000, S) steps), and Q shows that value. If
-    no known reward is negative, the action's value is 0. To act on the result, pass Q to
-    `make_run`.
+    no known reward is negative, the action's value is 0. A state that the model never saw, or saw
+    only at the end of an episode, has Q of 0 and an arbitrary policy. To act on the result, pass Q
+    to `make_run`.
 
     It cannot find a goal so distant that gamma ** steps is below 1e-308. That is 300 steps at gamma
     0.1, or 70,000 at 0.99.
@@ -3216,6 +3267,14 @@ class _MDP(NamedTuple):
         C = _EllTensor(len(reward), np.bincount(new_pair), new_pair, next_state, probability)
         return _MDP(reward[:, np.newaxis], C, self.gamma)
 
+    def has_rewarding_self_loop(self) -> bool:
+        """Whether some action has a positive reward, and always continues in the same state."""
+        C = self.C
+        is_self_loop = C.next_state == C.pair % len(self.reward)
+        probability = np.bincount(C.pair, (C.probability * is_self_loop).sum(0))  # by pair
+        is_certain = probability > 1 - _RELATIVE_TOLERANCE
+        return bool(self.reward.T.ravel()[is_certain].max(initial=0) > 0)
+
     def compute_block_size(self) -> int:
         """The states in a block of `_make_solver`: no transition may skip over a whole block."""
         S = len(self.reward)
@@ -3277,6 +3336,8 @@ def _solve_mdp(
 ) -> tuple[Array, Array]:
     """The optimal Q and policy, starting from `policy`. Each iteration appends to `residuals`."""
     if problem.gamma == 1:
+        if problem.has_rewarding_self_loop():  # sweeps would take very long to show this
+            raise ValueError("values grow without bound, at gamma=1: use a lower gamma")
         # With no discount the Bellman equation has many solutions, because a zero-reward cycle can
         # hold any value. The right one is the limit as gamma nears 1, so start from just below it.
         Q, policy = _solve_mdp(problem._replace(gamma=_NEARLY_ONE), policy, method, residuals)
@@ -3601,6 +3662,9 @@ class Optimistic(Agent):
     square root of the state's visits, phased in over 1,500 episodes, which finds rare rewards.
     `r_max` is an upper estimate of the return. `bonus` exceeds the cost of reaching an untried
     action. Both are scaled to the rewards seen so far, so there is nothing to tune.
+
+    It keeps exploring, so its own actions can cost much more than those of its policy. To serve
+    that policy, read `agent.Q.argmax(1)` once, since each read of Q solves the model.
 
     Q and W hold no optimism: they are `solve`'s answer for the real counts. At gamma = 1 the counts
     may show no exit from a cycle with non-zero reward. They are then solved with a slight discount.
@@ -4168,6 +4232,8 @@ def _train_agent(
             result = history.build_result(adapter, agent)
             run = _assemble_run(adapter, None, result, agent.gamma, snapshot_interval)
             raise DivergenceError(str(error), run).with_traceback(error.__traceback__) from None
+    if is_first_call and episodes > 0 and isinstance(agent, Single):
+        _warn_of_unused_settings(agent)
     is_unchanged = np.array_equal(result.Q[agent.available], initial_Q[agent.available])
     if expects_change and result.returns.any() and is_unchanged:
         _emit_warning(
@@ -4175,6 +4241,17 @@ def _train_agent(
             "is read from Q, so learn into self.Q, or into self.W in a Network."
         )
     return result
+
+
+def _warn_of_unused_settings(agent: Single) -> None:
+    """`Single.learn` applies replay and freeze, so a subclass that never calls it loses them."""
+    is_enabled = {"replay": agent.replay > 0, "freeze": agent.freeze > 1}
+    names = " and ".join(name for name in is_enabled if is_enabled[name])
+    if names and agent._step_count == 0:
+        _emit_warning(
+            f"{type(agent).__name__}.learn never called super().learn, which applies {names}. "
+            "To change only the step, override descend."
+        )
 
 
 def _get_step_size(agent: Agent) -> Any:
@@ -4204,7 +4281,8 @@ def _run_episodes(
     for episode in range(first_episode, first_episode + episodes):
         total_reward, length = _run_episode(agent, reset, step, adapter.step_limit, watch)
         if not adapter.has_step_limit and length == adapter.step_limit:
-            raise ValueError(f"an episode reached {adapter.step_limit:,} steps: give max_steps")
+            suggestion = "set a time limit, with max_steps or gym.wrappers.TimeLimit"
+            raise ValueError(f"an episode reached {length:,} steps: {suggestion}")
         if agent.episode == episode:
             raise TypeError(f"{type(agent).__name__} must call super().end_episode()")
         history.add_episode(total_reward, length)
@@ -4537,11 +4615,14 @@ def compute_curve(
     loss    sum((T - Q)^2), where T is the true model's expected target for Q, at the run's gamma
     error   the root mean square of Q minus `solve`'s Q, at the run's gamma
 
-    All but `return` need a run with snapshots, from `train` or `make_run`. `loss` and `error` also
-    need the table P. They cover the available actions of the states that an episode can act in, so
-    they omit holes, goals and unreachable states.
+    All but `return` need a run with snapshots, from `train` or `make_run`. If the run went on after
+    its last snapshot, the curve ends with the run's final Q.
 
-    The loss can rise while the error falls, because the targets move as values propagate.
+    `loss` and `error` also need the table P. They cover the available actions of the states that an
+    episode can act in, so they omit holes, goals and unreachable states.
+
+    The error measures progress better than the loss. The loss can end above its start, because the
+    targets move as values propagate, and actions that the policy rarely takes lag behind them.
 
     For the run of a `DivergenceError`, a curve ends before its first value that is not finite.
 
@@ -4564,8 +4645,14 @@ def compute_curve(
         suggestion = "train with snapshot_interval, or pass them to make_run"
         raise ValueError(f"the {name} curve needs snapshots: {suggestion}")
 
-    is_finite = np.isfinite(run.snapshots.max(-1)).all(-1)
-    snapshots = run.snapshots[..., : _count_leading_true(is_finite), :, :]
+    snapshots = run.snapshots
+    episodes = run._snapshot_interval * np.arange(snapshots.shape[-3])
+    last_episode = run.returns.shape[-1]
+    if last_episode > episodes[-1]:
+        snapshots = np.concatenate([snapshots, run.Q[..., np.newaxis, :, :]], axis=-3)
+        episodes = np.append(episodes, last_episode)
+    is_finite = np.isfinite(snapshots.max(-1)).all(-1)
+    snapshots = snapshots[..., : _count_leading_true(is_finite), :, :]
     curve_shape = snapshots.shape[:-2]
     stack = snapshots.reshape(-1, *run.Q.shape[-2:])
     if len(stack) == 0:  # the agent had overflowed before this run
@@ -4577,8 +4664,7 @@ def compute_curve(
             values = _compare_with_model(env, stack, run._gamma, name)
     values = np.reshape(values, curve_shape)
     point_count = _count_leading_true(np.isfinite(values))
-    episodes = run._snapshot_interval * np.arange(point_count)
-    return episodes, values[..., :point_count]
+    return episodes[:point_count], values[..., :point_count]
 
 
 def _count_leading_true(flags: Array) -> int:
@@ -4624,10 +4710,22 @@ def _find_reachable_states(adapter: _EnvAdapter) -> Array:
     else:  # the start is unknown, so it may be any state that no episode terminates in
         is_reachable = np.any(outcomes.available, axis=1)
         is_reachable[outcomes.next_state[outcomes.terminated]] = False
+
+    # Sort the continuing outcomes by state, so that each state's successors are one slice.
     continues = ~outcomes.terminated
-    state, next_state = outcomes.pair[continues] % S, outcomes.next_state[continues]
-    while (is_new := is_reachable[state] & ~is_reachable[next_state]).any():
-        is_reachable[next_state[is_new]] = True
+    states = outcomes.pair[continues] % S
+    order = states.argsort(kind="stable")
+    successors = outcomes.next_state[continues][order]
+    slice_starts = states[order].searchsorted(np.arange(S + 1)).tolist()
+
+    stack = np.flatnonzero(is_reachable).tolist()  # for a depth-first search
+    reached = set(stack)
+    while stack:
+        s = stack.pop()
+        new_states = set(successors[slice_starts[s] : slice_starts[s + 1]].tolist()) - reached
+        reached |= new_states
+        stack += new_states
+    is_reachable[list(reached)] = True
     return is_reachable
 
 
@@ -4800,17 +4898,19 @@ class _Job:
         self.snapshot_interval = snapshot_interval
 
         # One agent of each configuration validates its settings, and gives the size of a result.
-        samples = []
+        prototypes = []
         element_count = 0
         for settings in settings_by_name.values():
-            sample = _make_agent(adapter, method, settings, 0)
-            samples.append(sample)
-            element_count += len(seeds) * _count_elements(sample, episodes, snapshot_interval)
+            prototype = _make_agent(adapter, method, settings, 0)
+            prototypes.append(prototype)
+            element_count += len(seeds) * _count_elements(prototype, episodes, snapshot_interval)
             _check_size(
                 "the element count for these seeds and snapshots", element_count, MAX_NUMBERS
             )
 
-        schedule_ids = {id(f) for sample in samples for f in sample._list_schedule_functions()}
+        schedule_ids = {
+            id(f) for prototype in prototypes for f in prototype._list_schedule_functions()
+        }
         tabulated: dict[int, _TabulatedSchedule] = {}  # by id, as configurations may share one
         self.configs: list[_Config] = []
         for name, settings in settings_by_name.items():
@@ -4822,11 +4922,11 @@ class _Job:
 
     def make_config(self, name: Any, method: Any, settings: dict[str, Any]) -> _Config:
         make_agent = partial(_make_agent, self.adapter, method, settings)
-        sample = make_agent(0)
-        self.adapter.apply_known_masks(sample)
-        vector_class = _find_vector_class(self.adapter, sample) if self.episodes else None
-        loop_key = vector_class.get_loop_key(sample) if vector_class else None
-        return _Config(name, make_agent, sample.gamma, vector_class, loop_key)
+        prototype = make_agent(0)
+        self.adapter.apply_known_masks(prototype)
+        vector_class = _find_vector_class(self.adapter, prototype) if self.episodes else None
+        loop_key = vector_class.get_loop_key(prototype) if vector_class else None
+        return _Config(name, make_agent, prototype.gamma, vector_class, loop_key)
 
     def split_trials(self, worker_count: int) -> list[list[_Trial]]:
         """Divide the trials into groups that can share a loop, sized for this many workers."""
@@ -4893,13 +4993,13 @@ class _Job:
         """The results of the trials that the vectorised loop finishes."""
         adapter = self.adapter
         config_indices = [trial.config_index for trial in trials]
-        samples = {i: self.configs[i].make_agent(0) for i in set(config_indices)}
-        for sample in samples.values():
-            adapter.apply_known_masks(sample)
-            sample._value_bound.include_initial_values(sample.Q[sample.available])
+        prototypes = {i: self.configs[i].make_agent(0) for i in set(config_indices)}
+        for prototype in prototypes.values():
+            adapter.apply_known_masks(prototype)
+            prototype._value_bound.include_initial_values(prototype.Q[prototype.available])
         seeds = [self.seeds[trial.seed_index] for trial in trials]
         scalar_agents = [self.configs[i].make_agent(self.seeds[j]) for i, j in trials]
-        agents = vector_class(scalar_agents, [samples[i] for i in config_indices], self.episodes)
+        agents = vector_class(scalar_agents, [prototypes[i] for i in config_indices], self.episodes)
         envs = _VectorSimulator(adapter.simulator, seeds)
         loop = _VectorLoop(agents, envs, self.episodes, self.snapshot_interval, adapter.step_limit)
         with np.errstate(all="ignore"):
@@ -4912,7 +5012,7 @@ class _Job:
             history = loop.returns[i], loop.lengths[i], loop.snapshots[i]
             try:
                 _check_divergence(
-                    samples[config_indices[i]], Q[i], adapter.simulator.max_abs_reward
+                    prototypes[config_indices[i]], Q[i], adapter.simulator.max_abs_reward
                 )
                 results[trials[i]] = _Result(Q[i], Q[i], *history, needs_mask)
             except FloatingPointError as error:
@@ -5267,30 +5367,32 @@ class _VectorSingle:
 
     supports_masks = True
 
-    def __init__(self, agents: list[Any], samples: list[Any], episodes: int) -> None:
-        """Each trial has its own agent, and a sample that holds its settings and masks."""
-        self.n_states, n_actions = samples[0].available.shape
+    def __init__(self, agents: list[Any], prototypes: list[Any], episodes: int) -> None:
+        """Each trial has its own agent, and a prototype that holds its settings and masks."""
+        self.n_states, n_actions = prototypes[0].available.shape
         self.n_actions = np.array(n_actions)
-        available = np.array([sample.available for sample in samples])
+        available = np.array([prototype.available for prototype in prototypes])
         self.has_masks = not available.all()
         weights = _apply_mask([agent.W for agent in agents], available)
         self.W: Array = weights.reshape(-1, n_actions)
         self.first_row: Array = np.arange(len(agents)) * self.n_states
         self.action_draws = self.make_action_draws([a._action_rng.generator for a in agents])
-        self.gamma: Array = np.array([sample.gamma for sample in samples])
+        self.gamma: Array = np.array([prototype.gamma for prototype in prototypes])
 
         # The schedules of all the configurations are joined, with one entry for each episode.
-        start_by_sample: dict[int, int] = {}
+        start_by_prototype: dict[int, int] = {}
         rates: list[tuple[float, float]] = []
-        for sample in samples:
-            if id(sample) not in start_by_sample:
-                start_by_sample[id(sample)] = len(rates)
+        for prototype in prototypes:
+            if id(prototype) not in start_by_prototype:
+                start_by_prototype[id(prototype)] = len(rates)
                 for _ in range(episodes):
-                    rates.append(self.read_schedules(sample))
-                    sample.end_episode()
+                    rates.append(self.read_schedules(prototype))
+                    prototype.end_episode()
         rates.append((0.0, 0.0))  # the last trial reads one entry past its last episode
         self.exploration_schedule, self.step_size_schedule = np.transpose(rates).copy()
-        self.schedule_index = np.array([start_by_sample[id(sample)] for sample in samples])
+        self.schedule_index = np.array(
+            [start_by_prototype[id(prototype)] for prototype in prototypes]
+        )
         self.exploration: Array = self.exploration_schedule[self.schedule_index]
         self.step_size: Array = self.step_size_schedule[self.schedule_index]
 
@@ -5356,9 +5458,9 @@ class _VectorSingle:
 class _VectorTable(_VectorSingle):
     """`Table` for N trials."""
 
-    def __init__(self, agents: list[Any], samples: list[Any], episodes: int) -> None:
-        self.uses_noise = self.get_loop_key(samples[0])
-        super().__init__(agents, samples, episodes)
+    def __init__(self, agents: list[Any], prototypes: list[Any], episodes: int) -> None:
+        self.uses_noise = self.get_loop_key(prototypes[0])
+        super().__init__(agents, prototypes, episodes)
 
     @staticmethod
     def get_loop_key(agent: Any) -> Any:
@@ -5388,8 +5490,8 @@ class _VectorTable(_VectorSingle):
 class _VectorSarsa(_VectorSingle):
     """`Sarsa` for N trials."""
 
-    def __init__(self, agents: list[Any], samples: list[Any], episodes: int) -> None:
-        super().__init__(agents, samples, episodes)
+    def __init__(self, agents: list[Any], prototypes: list[Any], episodes: int) -> None:
+        super().__init__(agents, prototypes, episodes)
         self.next_action: Array = np.zeros(len(agents), int)
         self.is_starting: Array = np.ones(len(agents), bool)  # these have no next action yet
 
@@ -5423,8 +5525,8 @@ class _VectorSarsa(_VectorSingle):
 class _VectorDouble(_VectorSingle):
     """`Double` for N trials. W holds every trial's W1, and below those every trial's W2."""
 
-    def __init__(self, agents: list[Any], samples: list[Any], episodes: int) -> None:
-        super().__init__(agents, samples, episodes)
+    def __init__(self, agents: list[Any], prototypes: list[Any], episodes: int) -> None:
+        super().__init__(agents, prototypes, episodes)
         self.W2_offset = np.array(len(self.W))
         self.W = np.tile(self.W, (2, 1))
         self.W1, self.W2 = np.split(self.W, 2)  # which are views
@@ -5460,10 +5562,10 @@ class _VectorModelBased(_VectorSingle):
 
     supports_masks = False  # the error of an unavailable action would be -inf minus -inf
 
-    def __init__(self, agents: list[Any], samples: list[Any], episodes: int) -> None:
-        super().__init__(agents, samples, episodes)
+    def __init__(self, agents: list[Any], prototypes: list[Any], episodes: int) -> None:
+        super().__init__(agents, prototypes, episodes)
         self.W = np.asfortranarray(self.W)  # which makes it fast to scale each row by its lr
-        self.shared_gamma, self.sweeps = self.get_loop_key(samples[0])
+        self.shared_gamma, self.sweeps = self.get_loop_key(prototypes[0])
         self.model = model = Model(*self.W.shape)
         # From zero weights an unvisited pair stays 0, so the faster `target` gives the same result.
         self.build_targets = model._build_visited_targets if self.W.any() else model.target
@@ -5598,7 +5700,7 @@ def _check_settings_applied(agent: Agent, settings: dict[str, Any]) -> None:
 
 import argparse
 from contextlib import closing
-from itertools import compress, cycle
+from itertools import compress
 
 from gymnasium.envs.toy_text import CliffWalkingEnv, FrozenLakeEnv
 
@@ -5729,7 +5831,7 @@ def plot(
     panels  a list of the names below. By default it has "return" if there are any returns, and
             "residual" for solutions. It adds "map" if the environment is a grid that fits every Q,
             and the first Q is finite.
-    ax      your own axes to draw in, or a list with one for each panel
+    ax      your own axes, or a list with one for each panel. A second call adds to its curves.
 
     return    a moving average of the training returns, which includes the cost of exploring
     score     the score of each snapshot. A solution's score is a horizontal line.
@@ -5758,16 +5860,19 @@ def plot(
     figure = _make_figure(len(panels), len(items)) if ax is None else np.ravel(ax)[0].figure
     with pyplot.rc_context({"font.size": 13} if ax is None else {}):
         all_axes = _add_axes(figure, len(panels)) if ax is None else np.ravel(ax)
-        styles = _make_line_styles(list(items))
-        labelled_names: set[Any] = set()
+        styles = _make_line_styles(list(items), max(len(axes.lines) for axes in all_axes))
+        curve_axes = []
+        lines: dict[Any, Any] = {}
         for panel, axes in zip(panels, all_axes, strict=True):
             if panel == "map" and value_map is not None:
                 _draw_value_map(axes, *value_map)
-                continue
-            lines = _draw_curves(axes, panel, curves[panel], styles)
-            if not labelled_names.issuperset(lines):
-                labelled_names.update(lines)
-                _draw_legend(axes, lines, is_below=ax is None)
+            else:
+                lines = _draw_curves(axes, panel, curves[panel], styles) | lines
+                _scale_axes(axes, panel)
+                curve_axes.append(axes)
+        if curve_axes:
+            lines = {name: lines[name] for name in items if name in lines}
+            _draw_legend(curve_axes[0], lines, is_below=ax is None)
     return figure
 
 
@@ -5873,25 +5978,26 @@ def _add_axes(figure: Any, panel_count: int) -> list[Any]:
     return [figure.add_subplot(*_compute_layout(panel_count), i + 1) for i in range(panel_count)]
 
 
-def _make_line_styles(names: list[Any]) -> dict[Any, dict[str, Any]]:
-    """A different colour for each name.
+def _make_line_styles(names: list[Any], used_count: int) -> dict[Any, dict[str, Any]]:
+    """A different colour for each name, after the `used_count` styles of earlier lines.
 
     Dashes and staggered markers keep a curve visible under an identical one, and in greyscale.
     """
     colormaps = _import_pyplot().colormaps
-    count = len(names)
+    count = used_count + len(names)
     if count <= 20:  # tab20 alternates dark and light colours, and the dark ones come first here
         colours = colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])
     else:
         colours = colormaps["turbo"](np.linspace(0.03, 0.97, count))
-    dashes, markers = cycle(["-", "--", "-.", ":"]), cycle("osD^vPX")
+    dashes, markers = ["-", "--", "-.", ":"], "osD^vPX"
     marker_spacing = 0.25  # as a fraction of the diagonal of the axes
     styles = {}
-    for i, name in enumerate(names):
-        styles[name] = {"color": tuple(colours[i]), "linewidth": 2, "linestyle": next(dashes)}
+    for i, name in enumerate(names, used_count):
+        dash, marker = dashes[i % len(dashes)], markers[i % len(markers)]
+        styles[name] = {"color": tuple(colours[i]), "linewidth": 2, "linestyle": dash}
         if count > 1:
             marker_offset = marker_spacing * (i + 1) / count
-            styles[name] |= {"marker": next(markers), "markevery": (marker_offset, marker_spacing)}
+            styles[name] |= {"marker": marker, "markevery": (marker_offset, marker_spacing)}
     return styles
 
 
@@ -5900,12 +6006,11 @@ def _draw_curves(
 ) -> dict[Any, Any]:
     """Draw the curves, and return each one's line by name."""
     lines = {}
-    last_episodes, means = [], []
     has_band = False
     for name, (x, y) in curves.items():
         colour = styles[name]["color"]
         if x is None:
-            lines[name] = axes.axhline(y, color="black", linestyle=styles[name]["linestyle"])
+            lines[name] = axes.axhline(y, color=colour, linestyle=styles[name]["linestyle"])
             continue
         y_by_seed = np.atleast_2d(y)
         seed_count = len(y_by_seed)
@@ -5919,24 +6024,33 @@ def _draw_curves(
                 lower = np.maximum(lower, y_by_seed.min(0))
             axes.fill_between(x, lower, mean + margin, color=colour, alpha=0.2, lw=0)
             has_band = True
-        last_episodes += x[-1:].tolist()
-        means += mean.tolist()
 
-    if max(means, default=0) > _MAX_DRAWN_VALUE:
-        axes.set_ylim(min(filter(None, means)), _MAX_DRAWN_VALUE)
     title, y_label = _PANEL_LABELS[panel]
     if has_band:
         title += "\n(mean ± 2 standard errors)"
     axes.set(title=title, xlabel="Iteration" if panel == "residual" else "Episode", ylabel=y_label)
-    if _compute_ratio(last_episodes) > 10:
-        axes.set_xscale("log", nonpositive="mask")
-    else:
-        axes.set_xlim(left=0)
-    has_wide_range = panel in ("loss", "error") and _compute_ratio(means) > 100
-    if has_wide_range or (panel == "residual" and any(means)):
-        axes.set_yscale("log")
     axes.grid(alpha=0.3)
     return lines
+
+
+def _scale_axes(axes: Any, panel: str) -> None:
+    """Choose linear or logarithmic scales to suit every curve, including those of earlier calls."""
+    curves = [line for line in axes.lines if line.get_transform() is axes.transData]  # no axhline
+    last_episodes = [x for line in curves for x in line.get_xydata()[-1:, 0].tolist()]
+    values = [y for line in curves for y in line.get_xydata()[:, 1].tolist()]
+    if max(values, default=0) > _MAX_DRAWN_VALUE:
+        axes.set_ylim(min(filter(None, values)), _MAX_DRAWN_VALUE)
+    has_wide_range = panel in ("loss", "error") and _compute_ratio(values) > 100
+    if has_wide_range or (panel == "residual" and any(values)):
+        axes.set_yscale("log")
+
+    if _compute_ratio(last_episodes) > 10:
+        axes.set_xscale("log", nonpositive="mask")
+    elif axes.get_xscale() == "linear":
+        # Start the axis at 0. Unlike `set_xlim`, this leaves it free to grow in a later call.
+        axes.update_datalim([(0, 0), (1, 0)], updatey=False)
+        axes.lines[-1].sticky_edges.x.append(0)
+        axes.autoscale_view()
 
 
 def _compute_ratio(numbers: list[float]) -> float:
@@ -5946,12 +6060,18 @@ def _compute_ratio(numbers: list[float]) -> float:
 
 
 def _draw_legend(axes: Any, lines: dict[Any, Any], is_below: bool) -> None:
+    """Draw the legend of the whole figure. It keeps the entries of an earlier call."""
+    earlier_legend = axes.get_legend()
+    handles = list(lines.values())
     labels = [str(name) for name in lines]
+    if earlier_legend is not None:
+        handles = earlier_legend.legend_handles + handles
+        labels = [text.get_text() for text in earlier_legend.get_texts()] + labels
     position: dict[str, Any] = {}
     if is_below:
         column_count = max(1, 56 // (7 + max(map(len, labels))))  # about 56 characters fit
         position = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16), "ncols": column_count}
-    legend = axes.legend(list(lines.values()), labels, frameon=not is_below, **position)
+    legend = axes.legend(handles, labels, frameon=not is_below, **position)
     for text in legend.get_texts():
         text.set_parse_math(False)  # a name is drawn as it was typed, even with a dollar sign
 

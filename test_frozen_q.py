@@ -847,6 +847,70 @@ def test_agent_subclass_sets_a_default_with_a_class_attribute(base, name, value,
     assert_same_run(train(subclass, **{name: other}), train(base, **{name: other}))
 
 
+@cases(
+    "base, attributes, keywords",
+    [
+        (fq.Single, {"lr": -0.001}, {}),
+        (fq.Table, {"alpha": 0.1}, {"alpha": -1}),
+        (fq.Table, {"epsilon": 2}, {}),
+        (fq.Optimistic, {"gamma": 0.5}, {"gamma": 99}),
+    ],
+)
+def test_agent_subclass_has_its_class_attributes_checked(base, attributes, keywords):
+    with pytest.raises(ValueError, match=min(attributes)):
+        type("WithAttribute", (base,), attributes)(2, 2, **keywords)
+
+
+def test_agent_subclass_is_warned_of_a_class_attribute_that_overshoots():
+    class Base(fq.Single):
+        lr = 0.7
+
+    class Halved(Base):
+        lr = Base.lr / 2
+
+    assert Halved(2, 2).lr == 0.35
+    with pytest.warns(UserWarning, match="lr exceeds") as caught:
+        Base(2, 2)
+    assert len(caught) == 1
+
+
+@cases("order", [1, -1])
+def test_agent_subclass_takes_every_setting_from_a_mixin(order):
+    values = {"lr": 0.03, "gamma": 0.5, "epsilon": 0.4, "replay": 2, "features": BIAS, "seed": 4}
+    subclass = type("Mixed", (fq.Single, type("Settings", (), values))[::order], {})
+    assert_same_run(fq.train(LAKE, subclass, episodes=9), fq.train(episodes=9, **values))
+
+
+@cases(
+    "options, names",
+    [({"replay": 4}, "replay"), ({"replay": 4, "freeze": 1000}, "replay and freeze")],
+)
+def test_single_subclass_is_warned_once_of_settings_that_have_no_effect(options, names):
+    subclass = type("OwnRule", (fq.Single,), {"learn": ManualGradientNetwork.learn})
+    with pytest.warns(UserWarning, match=rf"applies {names}\.") as caught:
+        fq.train(LAKE, subclass, episodes=3)
+        fq.train(LAKE, type("Empty", (fq.Single,), {}), episodes=3, **options)
+        agent = fq.train(LAKE, subclass, episodes=3, **options).agent
+        fq.train(LAKE, agent, episodes=3)
+    assert len(caught) == 1
+
+
+@cases("method", fq.METHODS.values())
+def test_agent_learn_rejects_a_masked_action_and_changes_nothing(method):
+    agent = method(2, 3)
+    agent.restrict(0, [1, 1, 0])
+    before = pickle.dumps(agent)
+    with pytest.raises(ValueError, match="action 2 is unavailable in state 0"):
+        agent.learn(0, 2, 1.0, 1, False)
+    assert pickle.dumps(agent) == before
+
+
+@cases("method", fq.METHODS.values())
+def test_agent_signature_requires_both_sizes(method):
+    with pytest.raises(TypeError, match="n_actions"):
+        inspect.signature(method).bind(2)
+
+
 def test_agent_subclass_is_told_to_pass_a_schedule_as_a_keyword():
     with pytest.raises(TypeError, match="pass epsilon="):
         type("WithSchedule", (fq.Table,), {"epsilon": lambda i: 0.1})(2, 2)
@@ -1157,6 +1221,13 @@ def test_sarsa_takes_the_action_that_it_bootstraps_from():
         taken.add(action := agent.act(1))
         assert agent.Q[0, 0] == 1 + agent.Q[1, action]
     assert taken == {0, 1, 2}
+
+
+def test_sarsa_discards_a_next_action_that_is_then_masked():
+    agent = fq.Sarsa(2, 3, epsilon=0, weights=[[0, 0, 0], [1, 2, 3]])
+    agent.learn(0, 0, 0.0, 1, False)
+    agent.restrict(1, [1, 1, 0])
+    assert agent.act(1) == 1
 
 
 def test_sarsa_follows_an_overridden_act():
@@ -1945,6 +2016,7 @@ FOREST_P, FOREST_R = make_forest(3)
             {},
             "state 1, action 0: .*state 2, which has no",
         ),
+        ((FOREST_P.T, FOREST_R), {}, "sum to .*next state.*transpose"),
         ((FOREST_P, FOREST_R.T), {}, r"R .*\(3, 2\)"),
         ((FOREST_P, 3), {}, r"\bR\b"),
         (([sparse.eye(3), sparse.eye(2)], FOREST_R), {}, r"\bP\b"),
@@ -2593,6 +2665,15 @@ def test_solve_reports_unbounded_values(reward):
     model.add(0, 0, reward, 0, False)
     with pytest.raises(ValueError, match="without bound"):
         fq.solve(model, gamma=1)
+
+
+def test_solve_reports_a_rewarding_self_loop_in_a_large_problem_without_sweeping(planner_calls):
+    successors = np.random.default_rng(0).integers(5000, size=5000).tolist()
+    P = [[[(0.9, s2, 0, False), (0.1, s2, 1, True)]] for s2 in successors]
+    P[7].append([(0.5, 7, 3, False), (0.5, 7, -1, False)])
+    with pytest.raises(ValueError, match="without bound"):
+        fq.solve(fq.mdp(P), 1)
+    assert not planner_calls
 
 
 @cases("cost", [0, 1])
@@ -3836,6 +3917,39 @@ def test_compute_curve_applies_the_masks_of_a_table_that_training_has_not_seen()
         assert_array_equal(real, simulated)
 
 
+@cases("train", [fq.train, functools.partial(fq.train_many, seeds=[0, 1])])
+@cases("name", ["score", "error"])
+def test_compute_curve_ends_with_the_final_values(name, train):
+    episodes, values = fq.compute_curve(LAKE, train(episodes=39, snapshot_interval=40), name)
+    _, expected = fq.compute_curve(LAKE, train(episodes=39, snapshot_interval=39), name)
+    assert episodes.tolist() == [0, 39]
+    assert_array_equal(values, expected)
+
+
+@cases("name, expected", [("loss", 1), ("error", 0.5**0.5)])
+def test_compute_curve_omits_terminal_states_where_the_start_is_unknown(name, expected):
+    env = TableEnv([{0: [(1, 1, 0, False)]}, {0: [(1, 2, 1, True)]}, {0: [(1, 2, 0, True)]}])
+    Q = [[0], [0], [50]]
+    run = fq.make_run(env, Q, snapshots=[Q], snapshot_interval=1, gamma=0)
+    assert fq.compute_curve(env, run, name)[1].item() == pytest.approx(expected)
+
+
+@given(rngs)
+def test_compute_curve_covers_exactly_the_reachable_states(rng):
+    successors = rng.integers(12, size=(12, 2))
+    terminates = rng.random((12, 2)) < 0.3
+    env = fq.mdp(
+        [[[(1, successors[s, a], 0, terminates[s, a])] for a in (0, 1)] for s in range(12)]
+    )
+    path_weights = np.linalg.matrix_power(
+        np.eye(12) + fq.Model.from_env(env).tensor()[2].sum(1), 12
+    )
+    Q = rng.random((12, 2))
+    run = fq.make_run(env, Q, snapshots=[Q], snapshot_interval=1, gamma=0)
+    expected = np.sum(Q[path_weights[0] > 0] ** 2)
+    assert fq.compute_curve(env, run, "loss")[1].item() == pytest.approx(expected)
+
+
 def test_compute_curve_samples_scores_without_a_table():
     run = fq.train(CoinGuessEnv(), episodes=9, snapshot_interval=9)
     _, scores = fq.compute_curve(CoinGuessEnv(), run, "score", episodes=7, seed=1)
@@ -4404,6 +4518,31 @@ def test_plot_draws_plain_returns_in_the_callers_axes():
     assert len(pyplot.get_fignums()) == 1
 
 
+@cases("length, scale", [(2000, "linear"), (20_000, "log")])
+def test_plot_adds_a_second_call_to_the_same_axes(length, scale):
+    axes = pyplot.subplots()[1]
+    fq.plot(LAKE, {"short": np.zeros(200)}, ax=axes)
+    fq.plot(LAKE, {"long": np.full(length, 5)}, ax=axes)
+    left, right = axes.get_xlim()
+    assert left == 0 if scale == "linear" else 0 < left < 10
+    assert right >= length
+    assert axes.get_xscale() == scale
+    assert axes.get_ylim()[1] >= 5
+    colours = [line.get_color() for line in axes.lines]
+    assert len(set(colours)) == 2
+    legend = axes.get_legend()
+    assert [text.get_text() for text in legend.texts] == ["short", "long"]
+    assert [handle.get_color() for handle in legend.legend_handles] == colours
+
+
+@cases("panels", [["loss", "score"], ["score", "loss"], ["return", "residual"]])
+def test_plot_has_one_legend_for_all_its_panels(panels):
+    runs = {"run": fq.train(episodes=2, snapshot_interval=1), "planner": fq.solve(LAKE)}
+    figure = fq.plot(LAKE, runs, panels=panels)
+    (legend,) = filter(None, (axes.get_legend() for axes in figure.axes))
+    assert [text.get_text() for text in legend.texts] == ["run", "planner"]
+
+
 def test_plot_keeps_a_short_run_and_a_long_one_readable():
     (axes,) = fq.plot(LAKE, {"short": np.ones(30), "long": np.arange(2000) % 2}).axes
     assert set(axes.lines[1].get_ydata()) == {0.5}
@@ -4711,6 +4850,7 @@ def test_main_exits_silently_on_ctrl_c_and_saves_nothing(tmp_path, capsys, monke
         (lambda: fq.train("FrozenLake-v0"), "FrozenLake-v1"),
         (lambda: fq.train("CartPole-v1"), "Box.*TransformObservation"),
         (lambda: fq.train(ROWS), "env"),
+        (lambda: fq.train(gym.make_vec(LAKE, num_envs=4)), "vector environment.*train_many"),
         (lambda: fq.train(EchoEnv(spaces.Discrete(10**12))), "4,000,000"),
         (lambda: fq.train(EchoEnv(spaces.Box(0, 255, (210, 160, 3), np.uint8))), "4,000,000"),
         (lambda: fq.train_many(seeds=8), "seeds"),
@@ -4943,11 +5083,25 @@ def no_repeats(monkeypatch):
     [([], 9), (["--grid"], 23), (["--many"], 10), (["--learning"], 9), (["--ablations"], 11)],
 )
 def test_bench_scores_every_row(mode, rows, capsys, no_repeats):
-    args = [*mode, "--episodes", 3, "--seeds", 2]
-    result, text = get_bench_rows(capsys, *args), run_cli(capsys, *args, main=bench.main)
-    assert len(result) == rows == text.split("\n\n")[1].count("\n")
-    assert all(0 <= row["score"] < 0.75 for row in result)
-    assert all(row["+-95%"] >= 0 for row in result if row["method"] not in ("planner", "ceiling"))
+    args = [*mode, "--map", "SG", "--episodes", 3, "--seeds", 2]
+    report = run_cli(capsys, *args, "--json", main=bench.main)
+    text = bench.format_report(
+        fq.lake("SG"), bench.parse_args(list(map(str, args))), report["rows"]
+    )
+    assert len(report["rows"]) == rows == text.split("\n\n")[1].count("\n")
+    # On this map one action never reaches the goal, and each of the others does so almost surely.
+    for row in report["rows"]:
+        assert 0.4 < row["score"] <= 1 + 1e-9
+
+
+@cases("mode", [[], ["--grid"], ["--learning"], ["--ablations"]])
+def test_bench_gives_the_score_and_margin_of_train_many(mode, capsys, no_repeats):
+    rows = get_bench_rows(capsys, *mode, "--methods", "single", "--episodes", 3, "--seeds", 6)
+    scores = compute_scores(LAKE, "single", 6, 3)
+    assert scores.std() > 0.001
+    for row in filter(lambda row: row["method"] == "single", rows):
+        assert row["score"] == pytest.approx(scores.mean())
+        assert row["+-95%"] == pytest.approx(stats.t.ppf(0.975, 5) * stats.sem(scores), rel=0.02)
 
 
 MINE = f"""
@@ -4977,6 +5131,27 @@ class Counter(gym.Env):
 
     def step(self, action):
         return 0, action, True, False, {{}}
+
+class Endless(Counter):
+    def step(self, action):
+        return 0, action, False, False, {{}}
+
+class FailsToStep(Counter):
+    def step(self, action):
+        return int("not a number")
+
+class Rebuilt(Counter, gym.utils.EzPickle):
+    reward = 1
+
+    def step(self, action):
+        return 0, self.reward, True, False, {{}}
+
+EDITED = Rebuilt()
+EDITED.reward = 7
+
+corridor = [[[], [(1, min(s + 1, 119), 3 * (s == 119), s == 119)]] for s in range(120)]
+corridor[0][0] = [(1, 0, 1, True)]
+DISTANT_REWARD = fq.mdp(corridor)
 
 def omit_steps(env, episodes, seed):
     return np.zeros((16, 4))
@@ -5135,7 +5310,24 @@ def test_bench_learning_matches_train_many_and_evaluate(capsys):
 )
 def test_bench_target_is_the_first_stage_from_which_the_score_stays(means, expected):
     scores = {10 * i: np.array([[mean - 1, mean + 1], [0, 0]]) for i, mean in enumerate(means)}
-    assert bench.find_episodes_to_target(scores, fq.Score(10, 0)) == expected
+    assert bench.find_episodes_to_target(scores, 9.5) == expected
+
+
+def test_bench_answer_names_the_first_method_and_the_fastest():
+    rows = [
+        {"method": name, "score": 1, "episodes to target": episodes, "seconds to target": seconds}
+        for name, episodes, seconds in [("a", 9, 3), ("b", 5, 2), ("c", 7, 1), ("d", None, None)]
+    ]
+    rows += [{"method": "planner", "score": 0.863}, {"method": "ceiling", "score": 0.913}]
+    answer = bench.format_learning_answer(rows)
+    assert answer.startswith("b reaches the target in the fewest episodes (5)")
+    assert answer.endswith("c in the least time (1.000 s).")
+
+
+def test_bench_answer_says_if_the_planner_is_far_below_the_ceiling(learner_path, capsys):
+    args = "--learning", "--env", f"{learner_path}:DISTANT_REWARD", "--methods", "table", "--json"
+    answer = run_cli(capsys, *args, "--episodes", 1, "--seeds", 1, main=bench.main)["answer"]
+    assert "planner scores 1, far below the ceiling of 3" in answer
 
 
 def test_bench_learning_times_one_ordinary_run_up_to_the_target(capsys, monkeypatch):
@@ -5228,6 +5420,40 @@ def test_bench_env_loads_a_class_a_function_or_an_instance(mode, name, learner_p
     assert next(row["score"] for row in rows if row["method"] == "optimistic") > 0.99
 
 
+def test_bench_env_scores_an_ezpickle_instance_with_its_edits(learner_path, capsys):
+    args = "--learning", "--methods", "table", "single", "--episodes", 4, "--seeds", 2
+    rows = get_bench_rows(capsys, *args, "--env", f"{learner_path}:EDITED")
+    assert [(row["method"], row["score"]) for row in rows] == [("table", 7), ("single", 7)]
+
+
+def test_bench_env_that_never_ends_an_episode_needs_a_time_limit(learner_path, capsys, monkeypatch):
+    monkeypatch.setattr(fq, "_MAX_UNLIMITED_STEPS", 50)
+    monkeypatch.setattr(bench, "MAX_UNLIMITED_STEPS", 60)
+    line = get_error_line(capsys, "--env", f"{learner_path}:Endless", main=bench.main)
+    assert re.search("50 steps.*time limit", line)
+    env = bench.load_user_env(f"{learner_path}:Endless")
+    with pytest.raises(bench.UsageError, match=r"60 steps.*time limit"):
+        bench.run_textbook_loop(env, 1, 0)
+    assert bench.run_textbook_loop(gym.wrappers.TimeLimit(env, 70), 1, 0)[1] == 70
+
+
+def test_bench_env_keeps_the_traceback_of_the_users_error(learner_path):
+    with pytest.raises(ValueError, match="not a number"):
+        bench.main(["--env", f"{learner_path}:FailsToStep"])
+
+
+def test_bench_plot_keeps_the_old_file_if_the_disk_fills(tmp_path, capsys, monkeypatch):
+    def save_in_part(figure, path, **options):
+        Path(path).write_text("part")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(pyplot.Figure, "savefig", save_in_part)
+    (path := tmp_path / "a.png").write_text("old")
+    args = "--plot", path, "--methods", "single", "--episodes", 1, "--seeds", 1
+    assert "No space" in get_error_line(capsys, *args, main=bench.main)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
 @cases("name", ["np", "missing"])
 def test_bench_env_rejects_what_is_not_an_environment(name, learner_path, capsys):
     assert name in get_error_line(capsys, "--env", f"{learner_path}:{name}", main=bench.main)
@@ -5289,12 +5515,14 @@ def registered(monkeypatch):
         monkeypatch.setitem(gym.registry, name, spec)
 
 
-def test_bench_learning_allows_for_sampled_scores(registered, capsys):
+def test_bench_learning_has_no_target_for_sampled_scores(registered, capsys):
     args = ["--learning", "--env", "Coin-v0", "--methods", "optimistic", "--seeds", 6]
-    row, best = get_bench_rows(capsys, *args, "--episodes", 400)
-    assert row["solved"] == 1
+    report = run_cli(capsys, *args, "--episodes", 200, "--json", main=bench.main)
+    row, best = report["rows"]
+    assert row.keys().isdisjoint(["solved", "episodes to target"])
+    assert re.search(r"no target.*mdp\(P", report["answer"])
     assert 0.07 < row["+-95%"] < 0.2  # 600 episodes whose returns have a deviation of 0.95
-    assert abs(best["score"] + 0.05) < 0.1
+    assert best["score"] == pytest.approx(-0.05, abs=2 * best["+-95%"])
     out = run_cli(capsys, *args, "--episodes", 1, "--env", "Sums-v0", main=bench.main)
     assert "sampled" in out and "solved" not in out and "no target" in out
 
