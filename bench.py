@@ -29,7 +29,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from importlib import metadata, util
-from itertools import groupby, product
+from itertools import groupby, pairwise, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -514,6 +514,47 @@ def run_many_benchmark(env: Env, args: Options) -> Rows:
     for row in benchmark_learners(env, episodes, 1, grid_entries):
         textbook_ratio = rows[0]["us/step"] / row["us/step"]
         rows.append(row | {"ratio": textbook_ratio, "speed-up": row["ratio"]})
+    return rows
+
+
+def run_hand_written_steps(W: Array, X: Array | None, states: list[int]) -> None:
+    """Epsilon-greedy Q-learning with no validation, masks or tie-breaking. Each reward is 1."""
+    rng = np.random.default_rng(0)
+    for s, s2 in pairwise(states):
+        values, next_values = (W[s], W[s2]) if X is None else (X[s] @ W, X[s2] @ W)
+        a = rng.integers(len(values)) if rng.random() < 0.1 else values.argmax()
+        change = 0.2 * (1.0 + 0.99 * next_values.max() - values[a])
+        if X is None:
+            W[s, a] += change
+        else:
+            W[:, a] += change * X[s]
+
+
+def run_core_steps(W: Array, X: Array | None, states: list[int]) -> None:
+    """The same steps by frozen-q's core."""
+    rng = np.random.default_rng(0)
+    for s, s2 in pairwise(states):
+        a = fq.select_action(W[s] if X is None else X[s] @ W, 0.1, rng)
+        fq.single_update(W, s, a, 1.0, s2, False, features=X)
+
+
+STEP_SHAPES = [(4, None), (100, None), (2000, None), (4, 50), (50, 2000)]  # actions and features
+
+
+def run_steps_benchmark(env: Env, args: Options) -> Rows:
+    """One step of select_action and single_update, beside one in hand-written NumPy"""
+    rng = np.random.default_rng(0)
+    state_count = 200
+    states = rng.integers(state_count, size=1001).tolist()
+    rows = []
+    for action_count, feature_count in STEP_SHAPES:
+        X = rng.random((state_count, feature_count)) / feature_count if feature_count else None
+        W = rng.random((feature_count or state_count, action_count))
+        calls = [partial(run, W, X, states) for run in (run_hand_written_steps, run_core_steps)]
+        seconds = [[time_call(call)[1] for call in calls] for _ in range(args.seeds)]
+        by_hand, by_core = 1e6 * np.median(seconds, axis=0) / (len(states) - 1)
+        times = {"us by hand": by_hand, "us by core": by_core, "core / hand": by_core / by_hand}
+        rows.append({"actions": action_count, "features": feature_count} | times)
     return rows
 
 
@@ -1009,6 +1050,7 @@ MODES = {
     ),
     "grid": Mode(run_grid_benchmark, "methods mine env", {"episodes": [500], "seeds": REPEATS}),
     "many": Mode(run_many_benchmark, "methods", {"episodes": [2000]}),
+    "steps": Mode(run_steps_benchmark, "", {"episodes": [1], "seeds": 9}),
     "peers": Mode(run_peers_benchmark, "", {"episodes": [200], "seeds": REPEATS}),
     "planning": Mode(run_planning_benchmark, "", {"episodes": [1], "seeds": REPEATS, "map": "30"}),
     "learning": Mode(
@@ -1090,7 +1132,7 @@ def format_table(rows: Rows, columns: list[str]) -> str:
 def show_targets_once(rows: Rows) -> Rows:
     """The rows for printing, with a method's target columns only on the first of its rows."""
     shown_rows = []
-    for _, method_rows in groupby(rows, key=lambda row: row["method"]):
+    for _, method_rows in groupby(rows, key=lambda row: row.get("method")):
         first_row, *other_rows = method_rows
         missed = {name: "never" for name in TARGET_COLUMNS if first_row.get(name, 0) is None}
         shown_rows.append(first_row | missed)
@@ -1117,6 +1159,8 @@ def format_report(env: Env, args: Options, rows: Rows) -> str:
         title += f", after {args.episodes[0]:,} episodes"
         if is_exact:
             title += f" (the best possible score is {fq.ceiling(env):.3f})"
+    if args.mode == "steps":  # which uses no environment
+        setup = {"mode": args.mode, "repeats": args.seeds}
     if "seeds" in columns:  # each row gives its own count
         del setup["seeds"]
     details = {
@@ -1141,7 +1185,7 @@ def parse_count(text: str) -> int:
 def parse_args(argv: list[str] | None) -> Options:
     parser = argparse.ArgumentParser("bench.py", usage=argparse.SUPPRESS, description=__doc__)
     modes = parser.add_mutually_exclusive_group()
-    for name in "grid", "many", "peers", "planning", "learning", "ablations":
+    for name in "grid", "many", "steps", "peers", "planning", "learning", "ablations":
         text = MODES[name].measure.__doc__
         modes.add_argument(f"--{name}", action="store_const", const=name, dest="mode", help=text)
     modes.add_argument("--plot", metavar="FILE", help="As --learning, and draw the scores")
@@ -1159,7 +1203,7 @@ def parse_args(argv: list[str] | None) -> Options:
         "--seeds",
         type=parse_count,
         metavar="N",
-        help="how many; with --grid or --peers, one a repeat",
+        help="how many; with --grid, --steps or --peers, one a repeat",
     )
     add("--episodes", type=parse_count, nargs="+", metavar="N", help="several only when scoring")
     add("--json", action="store_true", help="print one JSON object")

@@ -27,7 +27,7 @@ may have any file name. Part 1 is enough to write a training loop. The complete 
 Invalid input raises ValueError, TypeError or OSError, and divergence raises FloatingPointError.
 """
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 # ==== Part 1. Core ====
 #

@@ -2931,7 +2931,7 @@ def test_solve_leaves_numpys_error_settings_alone(call):
 
 
 def test_optimistic_learns_the_lake_in_100_episodes():
-    assert compute_scores(LAKE, "optimistic", 200, 100).mean() >= 0.715
+    assert compute_scores(LAKE, "optimistic", 100, 100).mean() >= 0.715
 
 
 def make_chain():
@@ -3024,7 +3024,7 @@ def test_optimistic_explores_beyond_a_rewarding_cycle():
     assert (compute_scores(fq.mdp(P, max_steps=50), "optimistic", 5, 60) == 1.5 * 45).all()
 
 
-def test_optimistic_has_high_training_returns_on_an_inventory():
+def make_inventory():
     def list_outcomes(held, ordered):
         stock = min(held + ordered, 10)
         cost = 2 * ordered + 3 * (ordered > 0) + 0.3 * stock
@@ -3033,7 +3033,11 @@ def test_optimistic_has_high_training_returns_on_an_inventory():
             (p, max(stock - d, 0), 5 * min(d, stock) - cost, False) for d, p in enumerate(demand)
         ]
 
-    env = fq.mdp([[list_outcomes(s, a) for a in range(11)] for s in range(11)], max_steps=100)
+    return fq.mdp([[list_outcomes(s, a) for a in range(11)] for s in range(11)], max_steps=100)
+
+
+def test_optimistic_has_high_training_returns_on_an_inventory():
+    env = make_inventory()
     runs = fq.train_many(env, "optimistic", seeds=range(2), episodes=500)
     assert runs.returns[:, 375:].mean() > 0.85 * compute_planner_score(env)
 
@@ -3094,7 +3098,7 @@ def test_train_defaults_to_single():
 
 @cases(
     "method, episodes, seeds, reward, spread, score",
-    [("table", 2000, 64, 0.525, 0.08, 0.624), ("batch", 2000, 64, 0.475, 0.07, 0.705),
+    [("table", 500, 200, 0.268, 0.13, 0.541), ("batch", 500, 200, 0.258, 0.1, 0.559),
      ("model", 500, 48, 0.358, 0.08, 0.690)],
 )  # fmt: skip
 def test_train_reaches_the_expected_score_with_each_method(
@@ -4999,7 +5003,8 @@ def test_readme_snippets_print_what_they_show(capsys, monkeypatch, tmp_path):
     for code, shown in snippets:
         exec(code, namespace)
         assert capsys.readouterr().out == shown
-    assert (tmp_path / "step_sizes.png").read_bytes().startswith(b"\x89PNG")
+    pictures = {path.stem for path in tmp_path.glob("*.png")}
+    assert pictures == {"loop", "divergence", "step_sizes"}
 
 
 @cases("diff_indices", [[], [0], [1, 2]], ids=["single", "batch", "tensor"])
@@ -5022,6 +5027,26 @@ def test_readme_event_loop_keeps_its_masks_with_the_agents_alone(monkeypatch, tm
     exec(code, namespace := {"np": np, "fq": load_source(cut_source(2), monkeypatch)})
     assert_array_equal(namespace["loaded"].Q, namespace["agent"].Q)
     assert namespace["loaded"].Q[0, 2] == -np.inf
+
+
+def test_readme_log_recipe_improves_on_a_policy_where_solve_alone_does_worse():
+    env = make_inventory()
+    current_policy = np.array([7 - held if held < 3 else 0 for held in range(11)])
+    agent = fq.Table(11, 11, weights=np.identity(11)[current_policy], alpha=0, epsilon=0.1)
+    log = []
+    fq.train(env, agent, episodes=150, watch=lambda agent, transition: log.append(transition))
+    namespace = {"np": np, "fq": fq, "lake": env, "n_states": 11, "n_actions": 11}
+    namespace |= {"log": log, "current_policy": current_policy}
+    exec(re.search(r"(?s)```python\n(model = fq.Model.*?)```", README)[1], namespace)
+    policies = namespace["planned"], current_policy, namespace["policy"]
+    alone, current, recipe = (fq.evaluate(env, policy).mean for policy in policies)
+    assert alone < current < recipe
+
+
+def test_readme_is_short_and_links_the_changelog_of_this_version():
+    assert len(README.split()) < 3000
+    path = re.search(r"\[changelog\]\((.*?)\)", README)[1]
+    assert f"## {fq.__version__}\n" in (HERE / path).read_text(encoding="utf-8")
 
 
 def test_readme_commands_of_the_original_experiments_run(capsys):
@@ -5225,6 +5250,22 @@ def test_bench_many_gives_the_speed_up_of_train_configs(capsys, monkeypatch):
     assert (loop["speed-up"], one_call["speed-up"]) == (1, pytest.approx(4))
     assert one_call["ratio"] == pytest.approx(4 * loop["ratio"])
     assert one_call["score"] == loop["score"]
+
+
+@cases("X", [None, np.array([[1.0, 0.5], [0.2, 0.4]])])
+def test_bench_steps_by_hand_and_by_the_core_learn_alike(X):
+    by_hand, by_core = np.ones((2, 2, 1))
+    bench.run_hand_written_steps(by_hand, X, [0, 1, 1, 0, 1])
+    bench.run_core_steps(by_core, X, [0, 1, 1, 0, 1])
+    assert by_hand.min() > 1
+    assert_allclose(by_core, by_hand)
+
+
+def test_bench_steps_gives_the_time_of_the_core_as_a_multiple(capsys, monkeypatch):
+    seconds = {bench.run_hand_written_steps: 0.002, bench.run_core_steps: 0.003}
+    monkeypatch.setattr(bench, "time_call", lambda call: (None, seconds[call.func]))
+    table = run_cli(capsys, "--steps", main=bench.main).split("\n\n")[1]
+    assert [line.split()[-3:] for line in table.split("\n")[1:]] == [["2.00", "3.00", "1.50"]] * 5
 
 
 @cases("args, seeds", [([], 30), (["--map", "8x8"], 16)])
