@@ -613,6 +613,9 @@ def _make_divergence_error(value: float) -> FloatingPointError:
 #
 # Some environments allow only certain actions in each state, which they announce with an action
 # mask. Q is -inf for the other actions, so that no maximum ever picks them.
+#
+# A first reading can skip the methods named `_export_arrays` and `_import_arrays`. They convert an
+# agent to and from a checkpoint.
 
 import copy
 import errno
@@ -687,6 +690,7 @@ class _Schedule:
             number = agent._check_rate(self.name, setting)
         episode_of_number = None
         agent._schedules[self.name] = function, number, episode_of_number
+        agent._record_initial_rate(self.name, number)
 
     def __get__(self, agent: "Agent | None", owner: type) -> Any:
         if agent is None:  # it was read from the class, as `help` does
@@ -743,7 +747,7 @@ class Agent:
         self._has_masks = False  # whether any action is unavailable
         self.episode = 0
         self._schedules: dict[str, tuple[Any, Any, Any]] = {}  # see `_Schedule`
-        self._initial_rates: dict[str, float] = {}  # see `_export_assigned_rates`
+        self._initial_rates: dict[str, list[float]] = {}  # see `_record_initial_rate`
         self._visited_states: set[int] = set()  # see `_record_visit`
         self._has_received_mask = False
         self._value_bound = _ValueBound(self._divergence_margin)
@@ -866,7 +870,16 @@ class Agent:
         # A class attribute hides the check in `_Schedule`, so a number is checked here too.
         number = None if callable(setting) else self._check_rate(name, setting)
         setattr(self, name, setting if number is None else number)
-        self._initial_rates[name] = math.nan if number is None else number
+        self._initial_rates[name] = [math.nan if number is None else number]
+
+    def _record_initial_rate(self, name: str, number: float | None) -> None:
+        """Keep a rate's first two values, by which a checkpoint recognises the same settings.
+
+        The first is the built-in constructor's, and a subclass's constructor may assign the second.
+        """
+        values = self._initial_rates.get(name, [])
+        if len(values) == 1:
+            self._initial_rates[name] = [*values, math.nan if number is None else number]
 
     def _get_constant_rate(self, name: str) -> float:
         """A rate's number, or NaN if the rate is a function or None. It calls no schedule."""
@@ -900,8 +913,8 @@ class Agent:
         It may be called inside an episode. An existing file is replaced only when the new one is
         complete. An agent that has diverged raises ValueError, and the old file is kept.
 
-        A subclass's own attributes are saved if they are numbers or numeric arrays. Text, functions
-        and None count as settings. A warning names any other attribute, such as a list, a `Model`
+        A subclass's own attributes are saved if they are numbers, numeric arrays or None. Text and
+        functions count as settings. A warning names any other attribute, such as a list, a `Model`
         or a generator. The environment is not saved, and neither is any state of a schedule.
 
         The file is an .npz archive with no pickle, whatever its name. These are its keys:
@@ -916,8 +929,9 @@ class Agent:
         acting_rng, learning_rng  the states of the two PCG64 generators, as JSON text
         value_scale, value_size   the divergence bound, and the largest |Q| at its last check
         epsilon, alpha, lr        each only if a number was assigned to it after construction
-        initial_<rate>            beside each of those three, the constructor's number, or NaN
-        attribute.<name>          each of a subclass's own attributes
+        initial_<rate>            beside each, its first one or two values; NaN for a function
+        attribute.<name>          each of a subclass's own numbers and arrays
+        none_attributes           the names of its attributes that are None, if there are any
 
         Each class adds its own keys:
 
@@ -934,13 +948,17 @@ class Agent:
     def load_checkpoint(self, path: FilePath) -> None:
         """Restore what `save_checkpoint` saved. The program supplies the class and the settings.
 
-        After the same constructor call, the agent continues exactly as the saved one would. Its
-        class, shape, feature count and gamma must match the file's. Other settings may differ, so a
-        server can load into an agent with `epsilon=0`. Masks that are already set are kept.
+        After the same constructor call, the agent continues exactly as the saved one would. Each
+        call of `train` reseeds the environment, so two calls differ from one longer call, with or
+        without a checkpoint between them.
 
-        The file supplies the seed, and a subclass's own numbers and arrays. It also supplies a
-        number that was assigned to epsilon, alpha or lr, as in `self.epsilon *= 0.99`, unless this
-        agent was constructed with a different number than the saved one.
+        The class, shape, feature count and gamma must match the file's. Other settings may differ,
+        so a server can load into an agent with `epsilon=0`. Masks that are already set are kept.
+
+        The file supplies the seed, and a subclass's own attributes. It also supplies a number that
+        was assigned to epsilon, alpha or lr, as in `self.epsilon *= 0.99`, unless this agent
+        started from a different number than the saved one. If you changed any other setting during
+        training, change it again.
 
         A file that is damaged or does not match raises ValueError, and the agent is unchanged.
         """
@@ -1460,7 +1478,11 @@ def _save_checkpoint(agent: Agent, path: FilePath) -> None:
 def _load_checkpoint(agent: Agent, path: FilePath) -> None:
     arrays = _read_archive(path)
     _check_loadable(agent, arrays, f"{path} cannot be loaded")
+    # After `self.table = self.Q`, the attribute must remain the same array as the weights.
+    aliases = [name for name, value in _get_own_attributes(agent).items() if value is agent._W]
     _import_checkpoint(agent, arrays)
+    for name in aliases:
+        setattr(agent, name, agent._W)
 
 
 def _check_loadable(agent: Agent, arrays: _Checkpoint, failure: str) -> None:
@@ -1500,44 +1522,57 @@ def _check_match(name: str, saved: Any, expected: Any) -> None:
 
 
 def _export_assigned_rates(agent: Agent) -> _Checkpoint:
-    """Each rate that has been assigned a number since construction, and its initial number."""
-    arrays = {}
-    for name, initial in agent._initial_rates.items():
+    """Each rate that has been assigned a number since construction, and its first values."""
+    arrays: _Checkpoint = {}
+    for name, initial_values in agent._initial_rates.items():
         current = agent._get_constant_rate(name)
-        if not math.isnan(current) and current != initial:
+        # An assignment is not recorded if a class attribute hides `_Schedule`, so compare too.
+        is_assigned = len(initial_values) > 1 or current != initial_values[0]
+        if is_assigned and not math.isnan(current):
             arrays[name] = current
-            arrays[f"initial_{name}"] = initial
+            arrays[f"initial_{name}"] = initial_values
     return arrays
 
 
 def _import_assigned_rates(agent: Agent, arrays: _Checkpoint) -> None:
-    """Assign the saved rates, except where this agent was constructed with a different number."""
-    agent._schedules = agent._schedules.copy()  # a copy of the agent shares this dict
-    for name, initial in agent._initial_rates.items():
-        if name in arrays and (math.isnan(initial) or initial == arrays[f"initial_{name}"]):
+    """Assign the saved rates, except where the program gave this agent a different number."""
+    agent._schedules = agent._schedules.copy()  # a copy of the agent shares these two dicts
+    agent._initial_rates = agent._initial_rates.copy()
+    for name in agent._initial_rates.keys() & arrays.keys():
+        own_values = agent._initial_rates[name]
+        saved_values = arrays[f"initial_{name}"].tolist()
+        pairs = zip(own_values, saved_values, strict=False)
+        if all(math.isnan(own) or own == saved for own, saved in pairs):
             setattr(agent, name, float(arrays[name]))
+            agent._initial_rates[name] = saved_values
 
 
-def _list_builtin_attributes(cls: type[Agent]) -> set[str]:
-    """The attribute names of an instance of the nearest built-in base class."""
-    builtin_classes = [globals()[name] for name in __all__]
-    base = next(base for base in cls.__mro__ if base in builtin_classes)
-    return set(dir(base(1, 1)))
+def _get_own_attributes(agent: Agent) -> dict[str, Any]:
+    """The attributes that an instance of the nearest built-in base class does not have."""
+    classes = type(agent).__mro__
+    public_objects = [globals()[name] for name in __all__]
+    builtin_base = next(cls for cls in classes if cls in public_objects)
+    slots = [name for cls in classes for name in getattr(cls, "__slots__", [])]
+    own_names = {*vars(agent), *slots} - set(dir(builtin_base(1, 1)))
+    return {name: getattr(agent, name, None) for name in sorted(own_names)}
+
+
+def _is_numeric(value: Any) -> bool:
+    """Whether a value is a number or an array of numbers, which an archive holds with no pickle."""
+    is_number_or_array = isinstance(value, int | float | complex | np.generic | np.ndarray)
+    return is_number_or_array and np.asarray(value).dtype.kind in "biufc"
 
 
 def _export_own_attributes(agent: Agent) -> _Checkpoint:
-    """A subclass's numbers and numeric arrays, and `rng`, which a subclass may have replaced."""
-    slots = [name for cls in type(agent).__mro__ for name in getattr(cls, "__slots__", [])]
-    own_names = {*vars(agent), *slots} - _list_builtin_attributes(type(agent))
+    """A subclass's own attributes, and `rng`, which a subclass may have replaced."""
     arrays: _Checkpoint = {}
     omitted_names = []
-    for name in sorted(own_names):
-        value = getattr(agent, name, None)
-        is_number_or_array = isinstance(value, int | float | complex | np.generic | np.ndarray)
-        is_setting = value is None or isinstance(value, str) or callable(value)
-        if is_number_or_array and np.asarray(value).dtype.kind in "biufc":
+    for name, value in _get_own_attributes(agent).items():
+        if _is_numeric(value):
             arrays[_ATTRIBUTE_PREFIX + name] = value
-        elif not is_setting:
+        elif value is None:
+            arrays.setdefault("none_attributes", []).append(name)
+        elif not (isinstance(value, str) or callable(value)):
             omitted_names.append(name)
     if isinstance(getattr(agent.rng, "bit_generator", None), np.random.PCG64):
         arrays["learning_rng"] = _encode_generator(agent.rng)
@@ -1554,6 +1589,9 @@ def _export_own_attributes(agent: Agent) -> _Checkpoint:
 def _import_own_attributes(agent: Agent, arrays: _Checkpoint) -> None:
     if "learning_rng" in arrays:
         agent.rng = _decode_generator(arrays["learning_rng"])
+    for name in map(str, arrays.get("none_attributes", [])):
+        if _is_numeric(getattr(agent, name, None)):  # any other value may be a setting
+            setattr(agent, name, None)
     for key, value in arrays.items():
         if key.startswith(_ATTRIBUTE_PREFIX):
             is_python_number = value.ndim == 0 and value.dtype in (bool, int, float, complex)
@@ -3880,8 +3918,9 @@ def _check_policy(value: Any, available: Array, needs_action: Any) -> Array:
 
 # ==== Part 5. Experiments ====
 #
-# `train` runs an agent in an environment. `evaluate` scores the result, and `compute_curve` shows
-# its progress. `train_many` and `train_configs` repeat training over many seeds and settings.
+# `train` runs an agent in an environment, and `make_run` takes the arrays of your own loop instead.
+# `evaluate` scores the result, and `compute_curve` shows its progress. `train_many` and
+# `train_configs` repeat training over many seeds and settings.
 
 import sys
 import time
@@ -6240,7 +6279,7 @@ def _make_agent_from_args(args: argparse.Namespace, adapter: _EnvAdapter) -> Age
         if args.method == "optimistic":
             raise ValueError(
                 f"--load {args.load} is not a checkpoint, and --method optimistic cannot start "
-                "from weights: remove --method"
+                "from weights: --save writes a checkpoint only if the name ends in .npz"
             )
         settings["weights"] = _load_weights(args.load, adapter.shape)
     is_explainable = args.method in ("table", "single", "batch") and args.freeze in (None, 1)

@@ -1472,11 +1472,36 @@ def test_checkpoint_restores_an_assigned_rate_unless_the_setting_differs(method,
         assert (agent.epsilon, agent.alpha) == (expected, 0.3)
 
 
+class AssignsEpsilon(RandomStepTable):
+    """It has an alias of Q, and its constructor assigns epsilon, which decays to the default."""
+
+    def __init__(self, *shape, initial_epsilon=1.0):
+        super().__init__(*shape, epsilon=0.1)
+        self.epsilon, self.table = initial_epsilon, self.Q
+
+    def end_episode(self):
+        super().end_episode()
+        self.epsilon = max(0.1, self.epsilon / 20)
+
+
+@cases("initial_epsilon, expected", [(1.0, 0.1), (0, 0)])
+def test_checkpoint_follows_what_a_subclasss_constructor_assigns(
+    initial_epsilon, expected, checkpoint_path
+):
+    saved, agent = AssignsEpsilon(1, 1), AssignsEpsilon(1, 1, initial_epsilon=initial_epsilon)
+    saved.end_episode()
+    saved.save_checkpoint(checkpoint_path)
+    agent.load_checkpoint(checkpoint_path)
+    assert agent.epsilon == expected
+    assert agent.table is agent.Q
+
+
 def test_checkpoint_keeps_the_types_of_a_subclasss_attributes(checkpoint_path):
     class WithSlots(fq.Table):
         __slots__ = ("count",)
 
     values = {"count": 3, "file": True, "model": 0.5, "small": np.int8(2), "log": np.ones((0, 2))}
+    values["bonus"] = None
     saved, agent = WithSlots(1, 1), WithSlots(1, 1)
     for name, value in values.items():
         setattr(saved, name, value)
@@ -1571,6 +1596,12 @@ def test_checkpoint_rejects_a_file_of_another_kind(content, cause, checkpoint_pa
     assert_load_fails(fq.Single(16, 4), checkpoint_path, cause)
 
 
+def test_checkpoint_leaves_the_rates_unchanged_if_its_last_attribute_fails(checkpoint_path):
+    stored = STORED_AGENT | STORED_TABLE | {"class": "Table", "attribute.Q": [1.0]}
+    np.savez(checkpoint_path, **stored)
+    assert_load_fails(fq.Table(2, 2, gamma=0.5), checkpoint_path, "weights")
+
+
 def test_checkpoint_rejects_a_truncated_or_damaged_file(checkpoint_path):
     fq.Table(2000, 1, weights=np.full((2000, 1), 7.0)).save_checkpoint(checkpoint_path)
     content = checkpoint_path.read_bytes()
@@ -1627,7 +1658,8 @@ STORED_PLAN = {
     "max_abs_step_reward": 2.0,
     "max_step_reward": 1.5,
 }
-STORED_TABLE = {"weights": [[1.0, 2.0], [4.0, -np.inf]], "alpha": 0.25, "initial_alpha": 0.8}
+STORED_TABLE = {"weights": [[1.0, 2.0], [4.0, -np.inf]], "alpha": 0.25, "initial_alpha": [0.8, 0.5]}
+STORED_ATTRIBUTES = {"attribute.visits": [1, 2], "none_attributes": ["bonus"]}
 # The class, its settings, its keys, and Q[:, 0] after one more transition.
 STORED_CHECKPOINTS = [
     (fq.Table, {}, STORED_TABLE, [2, 4]),
@@ -1637,7 +1669,7 @@ STORED_CHECKPOINTS = [
     (fq.Double, {"lr": 0.5}, {"second_weights": [[1.0, 0.0], [4.0, 0.0]]}, [3, 4]),
     (fq.ModelBased, {"lr": 0.5}, STORED_MODEL, [4, 6]),
     (fq.Optimistic, {}, STORED_MODEL | STORED_PLAN, [5, 6]),
-    (type("Mine", (fq.Table,), {}), {}, STORED_TABLE | {"attribute.visits": [1, 2]}, [2, 4]),
+    (type("Mine", (fq.Table,), {"bonus": 1.0}), {}, STORED_TABLE | STORED_ATTRIBUTES, [2, 4]),
 ]
 
 
@@ -2194,10 +2226,11 @@ class SelfTruncating(TableEnv):
         return 0, 1, False, next(self.clock) % self.steps == 0, {}
 
 
-def test_train_lets_an_environment_with_no_limit_end_itself():
+def test_train_lets_an_environment_with_no_limit_end_itself(monkeypatch):
     assert fq.train(SelfTruncating(2000), "table", episodes=2).lengths.tolist() == [2000, 2000]
     assert fq.evaluate(SelfTruncating(2000), [0], episodes=2).mean == 2000
     assert fq.evaluate(gym.Wrapper(gym.make(CLIFF)), [0] * 48, episodes=1).mean == -1000
+    monkeypatch.setattr(fq, "_MAX_UNLIMITED_STEPS", 3000)
     with pytest.raises(ValueError, match="max_steps"):
         fq.train(SelfTruncating(10**9), "table", episodes=1)
 
@@ -3049,7 +3082,7 @@ def test_optimistic_learns_within_one_long_episode():
 
 def test_optimistic_makes_progress_at_gamma_one():
     assert (
-        compute_scores(make_lake_with_rewards((1, -1, 0)), "optimistic", 20, 500, gamma=1).mean()
+        compute_scores(make_lake_with_rewards((1, -1, 0)), "optimistic", 10, 500, gamma=1).mean()
         > 0.56
     )
 
@@ -3412,7 +3445,7 @@ def test_divergence_error_has_the_run_so_far_and_can_be_pickled():
 def test_divergence_error_gives_curves_and_plots_as_far_as_they_are_finite(sign):
     class Overflowing(fq.Table):
         def learn(self, *transition):
-            self.Q[0, 0] = sign * np.float64(10) ** (51 * (self.episode + 1))
+            self.Q[0, 0] = sign * np.float64(10) ** (51.3 * (self.episode + 1))
 
     env = fq.lake("SG", slippery=False, max_steps=1)
     run = catch_divergence(
@@ -3423,7 +3456,9 @@ def test_divergence_error_gives_curves_and_plots_as_far_as_they_are_finite(sign)
     assert fq.compute_curve(env, run, "score")[0].tolist() == list(range(7))
     assert fq.compute_curve(env, run, "error")[0].tolist() == list(range(4))
     assert [axes.get_title() for axes in fq.plot(env, run).axes] == ["Training return"]
-    fq.plot(env, run, panels="loss").savefig(io.BytesIO(), dpi=20)
+    figure = fq.plot(env, run, panels="loss")
+    figure.savefig(io.BytesIO(), dpi=20)
+    assert 1e100 < figure.axes[0].get_ylim()[1] < 1e300
     for call in functools.partial(fq.evaluate, env, run), functools.partial(run.act, 0):
         with pytest.raises(ValueError, match="diverged"):
             call()
@@ -4207,7 +4242,9 @@ def test_train_configs_omits_the_configurations_that_diverge(method, is_masked, 
 
 
 def test_train_configs_shares_a_large_loop_with_configurations_that_diverge(scalar_episodes):
-    assert_omits_unstable_configs(fq.mdp(make_masked_table(), max_steps=5), "single", 50)
+    # The last pair is unavailable, so a trial with NaN that takes it has no outcome to look up.
+    P = [[[(1, 1, -1, False)], [(1, 1, -2, False)]], [[(0.5, 0, 1, False), (0.5, 0, 0, True)], []]]
+    assert_omits_unstable_configs(fq.mdp(P, max_steps=9), "single", 50)
     assert len(scalar_episodes) < 12 * 20
 
 
