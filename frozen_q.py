@@ -5026,6 +5026,15 @@ class _Job:
                 progress.add(skipped_episodes)
             return DivergenceError(str(error))
 
+    def train_reference_trial(self) -> tuple[_Trial, _TrialResult]:
+        """One trial and its result. It prefers one that does not diverge, and so has numbers."""
+        trials = [_Trial(index, len(self.seeds) - 1) for index in range(len(self.configs))]
+        while True:
+            trial = trials.pop()
+            result = self.train_scalar(trial, _Progress())
+            if isinstance(result, _Result) or not trials:
+                return trial, result
+
     def train_vectorised(
         self, vector_class: "type[_VectorSingle]", trials: list[_Trial], progress: _Progress
     ) -> dict[_Trial, _TrialResult]:
@@ -5106,11 +5115,7 @@ def _train_in_executor(executor: Executor, job: _Job, progress: _Progress) -> li
     groups = job.split_trials(worker_count)
     # This runs before the copies are made. If the environment wrongly keeps state from one seed to
     # the next, the copies then start from a different state, and the check below catches that.
-    for config_index in reversed(range(len(job.configs))):
-        checked_trial = _Trial(config_index, len(job.seeds) - 1)
-        expected = job.train_scalar(checked_trial, _Progress())
-        if isinstance(expected, _Result):  # a trial that diverged has no numbers to compare
-            break
+    checked_trial, expected = job.train_reference_trial()
     futures: list[Future[Any]] = []
     try:
         for group in groups:
@@ -6286,7 +6291,7 @@ def _make_agent_from_args(args: argparse.Namespace, adapter: _EnvAdapter) -> Age
     if args.explain and not is_explainable:
         raise ValueError("--explain shows the step of table, single or batch, without --freeze")
     agent = _make_agent(adapter, args.method, settings, args.seed)
-    if is_resumed:
+    if args.load is not None and is_resumed:
         try:
             agent.load_checkpoint(args.load)
         except _MismatchError as error:
