@@ -476,8 +476,9 @@ def _check_td_arguments(
         raise ValueError(f"next_values must be the row Q[next_state], not one number, {values}")
 
     batch_shape = values.shape[:-1]
-    if not batch_shape or (batch_shape == (1,) and np.ndim(reward) == np.ndim(terminated) == 0):
-        terminated = _check_bool("terminated", terminated)  # there is one transition
+    is_one_row_batch = batch_shape == (1,) and np.ndim(reward) == np.ndim(terminated) == 0
+    if values.ndim == 1 or is_one_row_batch:
+        terminated = _check_bool("terminated", terminated)
         _check_float("gamma", gamma, 0, 1)
         return _check_reward(reward), values.ravel(), terminated
     # In a batch, each of the other arguments is one number, or has one for each transition.
@@ -4382,14 +4383,16 @@ def make_run(
     snapshot_interval = _check_snapshot_interval(snapshot_interval)
     gamma = None if gamma is None else _check_float("gamma", gamma, 0, 1)
     with _EnvAdapter(env) as adapter:
-        is_stack = _to_float_array("Q", Q).ndim > 2
-        Q = _check_tables("Q", Q, adapter, ("N",) if is_stack else ())
+        Q = _to_float_array("Q", Q)
+        seed_axes = ("N",) if Q.ndim > 2 else ()
+        Q = _check_tables("Q", Q, adapter, seed_axes)
         seed_shape = Q.shape[:-2]
         returns, lengths = _check_episode_arrays(returns, lengths, seed_shape)
-        if snapshots is None or _to_float_array("snapshots", snapshots).size == 0:
+        tables = _to_float_array("snapshots", [] if snapshots is None else snapshots)
+        if tables.size == 0:
             tables = np.zeros((*seed_shape, 0, *adapter.shape))
         else:
-            tables = _check_tables("snapshots", snapshots, adapter, (*seed_shape, "K"))
+            tables = _check_tables("snapshots", tables, adapter, (*seed_shape, "K"))
             _warn_of_shared_snapshots(snapshots)
     _check_snapshot_settings(tables.shape[-3], returns.shape[-1], snapshot_interval, gamma)
     needs_mask = np.zeros(adapter.states.n, bool)
@@ -4400,8 +4403,9 @@ def make_run(
 def _check_axes(name: str, value: Any, axes: tuple[int | str, ...]) -> Array:
     """An array of floats. Each of `axes` is a length, or the name of an axis of any length."""
     given = _to_float_array(name, value)
-    lengths_match = (isinstance(x, str) or x == n for x, n in zip(axes, given.shape, strict=True))
-    if given.ndim != len(axes) or not all(lengths_match):
+    pairs = zip(axes, given.shape, strict=False)
+    lengths_match = all(isinstance(axis, str) or axis == length for axis, length in pairs)
+    if given.ndim != len(axes) or not lengths_match:
         expected = ", ".join(map(str, axes))
         raise ValueError(f"{name} must have shape [{expected}], not {list(given.shape)}")
     return given
@@ -4889,11 +4893,16 @@ def train_configs(
         stacked = _Result(*map(np.array, zip(*seed_results, strict=True)))
         runs[config.name] = _assemble_run(adapter, None, stacked, config.gamma, snapshot_interval)
     if errors:
-        names = ", ".join(f"configs[{name!r}]" for name in errors)
+        names = _format_config_names(errors)
         if not runs:
-            raise DivergenceError(f"{names}: {next(iter(errors.values()))}")
+            first_error = next(iter(errors.values()))
+            raise DivergenceError(f"{names}: {first_error}")
         _emit_warning(f"training diverged, so the result omits {names}")
     return runs
+
+
+def _format_config_names(names: Iterable[Any]) -> str:
+    return ", ".join(f"configs[{name!r}]" for name in names)
 
 
 _TrialResult = _Result | DivergenceError
@@ -5009,9 +5018,12 @@ class _Job:
             if trial not in results:
                 results[trial] = self.train_scalar(trial, progress)
             result = results[trial]
+            # If the only configuration diverges, no run can be returned, so stop at once.
             if isinstance(result, DivergenceError) and len(self.configs) == 1:
-                name = self.configs[0].name  # no run can be returned, so stop at once
-                raise result if name is None else DivergenceError(f"configs[{name!r}]: {result}")
+                name = self.configs[0].name
+                if name is None:  # as in `train_many`
+                    raise result
+                raise DivergenceError(f"{_format_config_names([name])}: {result}")
         return _GroupOutput(results, fallback_reason)
 
     def train_scalar(self, trial: _Trial, progress: _Progress) -> _TrialResult:
@@ -5056,12 +5068,12 @@ class _Job:
 
         needs_mask = np.zeros(adapter.states.n, bool)  # the simulator's masks are all known
         results: dict[_Trial, _TrialResult] = {}
-        for i in np.flatnonzero(loop.lengths[:, -1]).tolist():
+        finished_indices = np.flatnonzero(loop.lengths[:, -1] > 0).tolist()
+        for i in finished_indices:
+            prototype = prototypes[config_indices[i]]
             history = loop.returns[i], loop.lengths[i], loop.snapshots[i]
             try:
-                _check_divergence(
-                    prototypes[config_indices[i]], Q[i], adapter.simulator.max_abs_reward
-                )
+                _check_divergence(prototype, Q[i], adapter.simulator.max_abs_reward)
                 results[trials[i]] = _Result(Q[i], Q[i], *history, needs_mask)
             except FloatingPointError as error:
                 results[trials[i]] = DivergenceError(str(error))
@@ -5071,7 +5083,7 @@ class _Job:
         """Train two trials again by the scalar loop, which runs any edit of the agent, and compare.
 
         They are those with the lowest and highest returns, to cover failures and successes. If any
-        trial diverged, one of those is a third.
+        trials diverged, the first of them is trained again too.
         """
         total_returns = {
             trial: result.returns.sum()
@@ -5911,7 +5923,8 @@ def plot(
             if panel == "map" and value_map is not None:
                 _draw_value_map(axes, *value_map)
             else:
-                lines = _draw_curves(axes, panel, curves[panel], styles) | lines
+                panel_lines = _draw_curves(axes, panel, curves[panel], styles)
+                lines = panel_lines | lines  # the legend shows each name's first line
                 _scale_axes(axes, panel)
                 curve_axes.append(axes)
         if curve_axes:
